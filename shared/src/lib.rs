@@ -1,0 +1,2 @@
+//! Every layout that two sides of Outrigger both read.
+#![no_std]
