@@ -1,0 +1,80 @@
+//! Why a kernel crate gave no PTX.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+/// Why a kernel crate gave no PTX. The message says how to mend it where that is known.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// The toolchain lacks the source of `core`.
+    MissingRustSrc {
+        /// The toolchain's folder.
+        sysroot: PathBuf,
+    },
+    /// [`Ptx::build`](crate::Ptx::build) was called from something other than a build script.
+    NotABuildScript,
+    /// The crate does not compile for the GPU.
+    Compile {
+        /// The crate's folder.
+        manifest_dir: PathBuf,
+        /// What Cargo and the compiler printed.
+        diagnostics: String,
+    },
+    /// The crate compiles, but to PTX that cannot be used.
+    InvalidPtx(String),
+    /// A file could not be read or written, or a tool could not be started.
+    Io {
+        /// The file or tool.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn at(path: impl AsRef<Path>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { path: path.as_ref().to_owned(), cause }
+    }
+}
+
+/// Failures whose usual cause the compiler's own words do not give away.
+const HINTS: [(&str, &str); 2] = [
+    (
+        "can't find crate for `std`",
+        "the GPU has no `std`: start the library with `#![no_std]`, and list host-only \
+         dependencies under `[target.'cfg(not(target_arch = \"nvptx64\"))'.dependencies]`",
+    ),
+    (
+        "`#[panic_handler]` function required",
+        "a kernel crate defines its panic handler with the macro from `outrigger-device`",
+    ),
+];
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MissingRustSrc { sysroot } => write!(
+                f,
+                "compiling to PTX needs the source of `core`, which the toolchain in {} lacks; \
+                 install it with `rustup component add rust-src`",
+                sysroot.display()
+            ),
+            Self::NotABuildScript => {
+                f.write_str("`Ptx::build` belongs in build.rs; elsewhere use `Ptx::compile`")
+            }
+            Self::Compile { manifest_dir, diagnostics } => {
+                let dir = manifest_dir.display();
+                write!(f, "the crate in {dir} does not compile for the GPU\n\n{diagnostics}")?;
+                HINTS
+                    .iter()
+                    .filter(|(symptom, _)| diagnostics.contains(symptom))
+                    .try_for_each(|(_, hint)| write!(f, "\n\nhelp: {hint}"))
+            }
+            Self::InvalidPtx(reason) => f.write_str(reason),
+            Self::Io { path, cause } => write!(f, "{}: {cause}", path.display()),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
