@@ -38,7 +38,8 @@ use compile::Job;
 
 /// The folder in Cargo's target directory that all kernel crates share, so `core` is built once.
 /// It has its own Cargo lock: the outer build holds its parent's while a build script runs.
-const WORK_DIR: &str = "outrigger-ptx";
+#[doc(hidden)]
+pub const WORK_DIR: &str = "outrigger-ptx";
 
 /// Compiles a kernel crate to PTX.
 #[derive(Debug, Clone, Default)]

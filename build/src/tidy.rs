@@ -54,7 +54,8 @@ pub(crate) fn tidy(assembly: &str) -> Result<String, Error> {
 
 /// A line's code and its comment, both trimmed.
 fn split_comment(line: &str) -> (&str, &str) {
-    let outside_string = |&(at, _): &(usize, &str)| line[..at].matches('"').count() % 2 == 0;
+    let outside_string =
+        |&(at, _): &(usize, &str)| line[..at].matches('"').count().is_multiple_of(2);
     match line.match_indices("//").find(outside_string) {
         Some((at, _)) => (line[..at].trim(), line[at + 2..].trim()),
         None => (line.trim(), ""),

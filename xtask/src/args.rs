@@ -1,0 +1,111 @@
+//! The command line.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail, ensure};
+use lexopt::prelude::*;
+
+use crate::{bundle, ptx};
+
+pub const USAGE: &str = "\
+Usage: cargo xtask TASK [OPTIONS]
+
+  demo [ARGS]       Build and run `outrigger demo ARGS`, on the GPU if there is one
+  test [ARGS]       Install what the tests need, check the PTX, run `cargo test ARGS`
+  lint              Run rustfmt, clippy (CPU, CUDA and PTX builds) and rustdoc
+  build-ptx         Write kernels/kernels.ptx, and assemble every kernel crate with ptxas
+      --check         Write nothing; fail if kernels/kernels.ptx is stale
+      --only LIST     Some of: kernels, tests, examples
+      -v, --verbose   Print each kernel's registers, stack and spills
+  bundle            Put CUDA builds into one folder, for a GPU machine that has no Rust
+      --out DIR       The folder [default: bundle]
+      --only LIST     Some of: cli, examples, tests, benches, or single programs by name
+                      [default: cli,examples,tests]
+
+Tools are installed in ~/.cache/outrigger; system packages only when run as root.
+With CI=true, a tool that cannot be installed is an error and not a skip.
+";
+
+#[derive(Debug, PartialEq)]
+pub enum Task {
+    BuildPtx(ptx::Options),
+    Bundle(bundle::Options),
+    Demo(Vec<OsString>),
+    Help,
+    Lint,
+    Test(Vec<OsString>),
+}
+
+impl Task {
+    pub fn parse(mut args: impl Iterator<Item = OsString>) -> Result<Self> {
+        let Some(name) = args.next() else { return Ok(Self::Help) };
+        let mut task = match &*name.to_string_lossy() {
+            "demo" => return Ok(Self::Demo(args.collect())),
+            "test" => return Ok(Self::Test(args.collect())),
+            "help" | "-h" | "--help" => return Ok(Self::Help),
+            "build-ptx" => Self::BuildPtx(ptx::Options::default()),
+            "bundle" => Self::Bundle(bundle::Options::default()),
+            "lint" => Self::Lint,
+            other => bail!("there is no task `{other}`; `cargo xtask help` lists them"),
+        };
+        let mut parser = lexopt::Parser::from_args(args);
+        while let Some(arg) = parser.next()? {
+            match (&mut task, arg) {
+                (_, Short('h') | Long("help")) => return Ok(Self::Help),
+                (Self::BuildPtx(options), Long("check")) => options.check = true,
+                (Self::BuildPtx(options), Short('v') | Long("verbose")) => options.verbose = true,
+                (Self::Bundle(options), Long("out")) => options.out = Some(parser.value()?.into()),
+                (
+                    Self::BuildPtx(ptx::Options { only, .. })
+                    | Self::Bundle(bundle::Options { only, .. }),
+                    Long("only"),
+                ) => only.extend(list(&parser.value()?.string()?)?),
+                (_, other) => bail!("{}; see `cargo xtask help`", other.unexpected()),
+            }
+        }
+        Ok(task)
+    }
+}
+
+fn list(text: &str) -> Result<Vec<String>> {
+    let names = text.split([',', ' ']).map(|name| name.trim().trim_end_matches('/'));
+    let names: Vec<_> = names.filter(|name| !name.is_empty()).map(String::from).collect();
+    ensure!(!names.is_empty(), "`--only` needs at least one name");
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(args: &[&str]) -> Result<Task> {
+        Task::parse(args.iter().map(OsString::from))
+    }
+
+    #[test]
+    fn demo_arguments_pass_through_untouched() {
+        let args = ["--help", "--input", "my file", "--", "-x"];
+        let task = parse(&[&["demo"], &args[..]].concat()).unwrap();
+        assert_eq!(task, Task::Demo(args.map(OsString::from).into()));
+    }
+
+    #[test]
+    fn lists_are_read_as_people_type_them() {
+        let task = parse(&["bundle", "--only", "cli, tests/,", "--only=examples"]).unwrap();
+        let only = ["cli", "tests", "examples"].map(String::from).into();
+        assert_eq!(task, Task::Bundle(bundle::Options { out: None, only }));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (args, named) in [
+            (&["bundel"][..], "`bundel`"),
+            (&["lint", "--check"], "'--check'"),
+            (&["bundle", "--out"], "'--out'"),
+            (&["build-ptx", "--only", ","], "`--only`"),
+        ] {
+            let message = parse(args).unwrap_err().to_string();
+            assert!(message.contains(named), "{message}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `cargo xtask lint`.
+
+use std::env;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use outrigger_build::{KERNEL_FEATURES, Toolchain, WORK_DIR};
+
+use crate::process::{self, announce};
+use crate::workspace::{Package, Workspace};
+use crate::{cuda, install, ptx};
+
+/// The folders of the libraries that kernel crates depend on.
+const DEVICE_FOLDERS: [&str; 2] = ["shared", "device"];
+
+/// Runs every check, so that one run shows all that is wrong.
+pub fn run(workspace: &Workspace) -> Result<()> {
+    let toolchain = install::toolchain()?;
+    let mut failed = Vec::new();
+    let mut check = |name: &str, command: &mut Command| {
+        announce(name);
+        if let Err(error) = process::run(command) {
+            failed.push(format!("{name}: {error:#}"));
+        }
+    };
+
+    check("rustfmt", workspace.cargo("fmt").args(["--all", "--check"]));
+
+    let clippy = || {
+        let mut cargo = workspace.cargo("clippy");
+        cargo.args(["--workspace", "--all-targets", "--keep-going"]);
+        cargo
+    };
+    check("clippy", clippy().args(["--", "-Dwarnings"]));
+    let mut with_cuda = clippy();
+    cuda::enable(&mut with_cuda, &workspace.packages)?;
+    check("clippy with CUDA", with_cuda.args(["--", "-Dwarnings"]));
+
+    let libraries = DEVICE_FOLDERS.iter().filter_map(|folder| workspace.in_folder(folder));
+    let libraries = libraries.map(|package| (package, None));
+    let kernel_crates =
+        ptx::kernel_crates(workspace).map(|package| (package, Some(KERNEL_FEATURES)));
+    for (package, features) in libraries.chain(kernel_crates) {
+        let mut cargo = clippy_for_gpu(workspace, &toolchain, package)?;
+        check(&format!("clippy on {} for the GPU", package.name), cargo.args(features));
+    }
+
+    let mut doc = workspace.cargo("doc");
+    doc.args(["--workspace", "--no-deps", "--lib", "--keep-going"])
+        .env("RUSTDOCFLAGS", "-Dwarnings");
+    cuda::enable(&mut doc, &workspace.packages)?;
+    check("rustdoc", &mut doc);
+
+    ensure!(failed.is_empty(), "some checks failed\n  {}", failed.join("\n  "));
+    Ok(())
+}
+
+fn clippy_for_gpu(
+    workspace: &Workspace,
+    toolchain: &Toolchain,
+    package: &Package,
+) -> Result<Command> {
+    // Cargo looks for its subcommands on `PATH`, and this clippy must be the toolchain's own.
+    let outer = env::var_os("PATH").unwrap_or_default();
+    let path = [toolchain.sysroot().join("bin")].into_iter().chain(env::split_paths(&outer));
+    let mut cargo = toolchain.cargo_for_gpu("clippy", &workspace.target_dir.join(WORK_DIR));
+    cargo.current_dir(&package.dir).env("PATH", env::join_paths(path)?);
+    cargo.args(["--lib", "--no-deps", "--", "-Dwarnings"]);
+    Ok(cargo)
+}

@@ -1,0 +1,46 @@
+//! `cargo xtask`: builds, checks and bundles Outrigger, and installs the tools for that.
+
+mod args;
+mod bundle;
+mod cuda;
+mod demo;
+mod install;
+mod lint;
+mod process;
+mod ptx;
+mod ptxas;
+mod test;
+mod workspace;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use args::Task;
+use workspace::Workspace;
+
+fn main() -> ExitCode {
+    match Task::parse(std::env::args_os().skip(1)).and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::BuildPtx(options) => ptx::run(&Workspace::load()?, &options),
+        Task::Bundle(options) => bundle::run(&Workspace::load()?, &options),
+        Task::Demo(args) => demo::run(&Workspace::load()?, &args),
+        Task::Lint => lint::run(&Workspace::load()?),
+        Task::Test(args) => test::run(&Workspace::load()?, &args),
+        Task::Help => {
+            // A reader that has closed the pipe has seen enough.
+            let _ = io::stdout().write_all(args::USAGE.as_bytes());
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Runs this bundle's test programs, or those named, and fails if any does.
+#
+#   run-tests.sh [PROGRAM...] [-- ARGUMENTS FOR EACH]
+#
+# TIME_LIMIT is the seconds that each program may take.
+set -u
+shopt -s nullglob
+here=$(cd "$(dirname "$0")" && pwd)
+export PATH="$here:$PATH"
+# This machine is meant to have a GPU, so a test that finds none fails.
+export OUTRIGGER_TEST_REQUIRE="${OUTRIGGER_TEST_REQUIRE-gpu}"
+# Tests that share a GPU starve each other's resident kernels.
+export RUST_TEST_THREADS="${RUST_TEST_THREADS:-1}"
+
+programs=()
+while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    programs+=("$here/tests/${1##*/}")
+    shift
+done
+[ $# -eq 0 ] || shift
+[ ${#programs[@]} -gt 0 ] || programs=("$here"/tests/*)
+if [ ${#programs[@]} -eq 0 ]; then
+    echo "error: this bundle holds no tests" >&2
+    exit 1
+fi
+
+failed=()
+for program in "${programs[@]}"; do
+    name=${program##*/}
+    echo "==> $name"
+    timeout --foreground --kill-after=5 "${TIME_LIMIT:-300}" "$program" "$@"
+    case $? in
+        0) ;;
+        124 | 137) failed+=("$name (out of time, or killed)") ;;
+        *) failed+=("$name") ;;
+    esac
+done
+
+if [ ${#failed[@]} -gt 0 ]; then
+    printf 'FAILED: %s\n' "${failed[@]}"
+    exit 1
+fi
+echo "all ${#programs[@]} test programs passed"

@@ -1,0 +1,62 @@
+//! `cargo xtask test`.
+
+use std::env;
+use std::ffi::OsString;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::install::{self, Skips};
+use crate::process::{self, announce};
+use crate::workspace::Workspace;
+use crate::{cuda, ptx};
+
+/// Lists what the tests may not skip for lack of.
+const REQUIRE: &str = "OUTRIGGER_TEST_REQUIRE";
+const REQUIRED_IN_CI: &str = "ucx,mpirun,netns,nccl";
+
+/// Tests, the programs that they need, and the Debian packages of those.
+const SYSTEM_TOOLS: [(&str, &[&str], &[&str]); 3] = [
+    ("the UCX tests", &["ucx_info"], &["libucx0", "libucx-dev", "ucx-utils"]),
+    ("the mpirun tests", &["mpirun"], &["openmpi-bin"]),
+    ("the network namespace tests", &["ip", "nft"], &["iproute2", "nftables"]),
+];
+
+pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
+    let mut skips = Skips::default();
+    let mut cargo = workspace.cargo("test");
+    cargo.args(["--workspace", "--no-fail-fast"]);
+    provide_tools(&mut cargo, &mut skips)?;
+
+    if skips.unless("the PTX checks and the GPU tests", install::toolchain())?.is_some() {
+        ptx::build(workspace, &ptx::Options { check: true, ..Default::default() }, &mut skips)?;
+        match cuda::driver() {
+            Some(_) => cuda::enable(&mut cargo, &workspace.packages)?,
+            None => skips.note("the GPU tests", "this machine has no NVIDIA GPU with a driver"),
+        }
+    } else {
+        cargo.arg("--exclude=outrigger-build");
+    }
+
+    announce("running the tests");
+    let outcome = process::run(cargo.args(args));
+    skips.report();
+    outcome
+}
+
+fn provide_tools(cargo: &mut Command, skips: &mut Skips) -> Result<()> {
+    for (tests, programs, packages) in SYSTEM_TOOLS {
+        skips.unless(tests, install::system(programs, packages))?;
+    }
+    if env::var_os("OUTRIGGER_NCCL_INCLUDE").is_none() {
+        let headers = install::system(&["c++"], &["g++"]).and_then(|()| install::nccl_headers());
+        if let Some((nccl, cuda)) = skips.unless("the tests against NCCL's headers", headers)? {
+            cargo.env("OUTRIGGER_NCCL_INCLUDE", nccl).env("OUTRIGGER_CUDA_INCLUDE", cuda);
+        }
+    }
+    if install::in_ci() {
+        let asked = env::var(REQUIRE).unwrap_or_default();
+        cargo.env(REQUIRE, format!("{REQUIRED_IN_CI},{asked}").trim_end_matches(','));
+    }
+    Ok(())
+}
