@@ -39,3 +39,26 @@ fn split_at_hash(word: &str) -> Option<(&str, &str, &str)> {
         hash.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some((before, hash, after))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn module(first: u64, second: u64, data: u128) -> String {
+        format!(
+            ".func _ZN1k1f17h{first:016x}E(.param .b64 _ZN1k1f17h{first:016x}E_param_0)\n\
+             call _ZN1k1f17h{second:016x}E; mov.b64 %rd1, anon_$_{data:032x}_$_7;"
+        )
+    }
+
+    #[test]
+    fn hashes_vanish_but_names_stay_distinct() {
+        assert_eq!(renumber(&module(0xfeed << 48, 0xabc, u128::MAX)), module(0, 1, 2));
+    }
+
+    #[test]
+    fn other_names_and_numbers_stay() {
+        let ptx = ".entry alloc_rows(k17h0123456789abcdefE) 0d3FF0000000000000 _ZN17hE é";
+        assert_eq!(renumber(ptx), ptx);
+    }
+}

@@ -118,3 +118,62 @@ fn check_defined(code: &str) -> Result<(), Error> {
         _ => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kernel(name: &str, body: &str) -> String {
+        format!(
+            ".visible .entry {name}(\n\t.param .u64 p\n)   // @{name}\n{{\n{body}\n\tret;\n\n}}\n"
+        )
+    }
+
+    fn complaint(assembly: &str) -> String {
+        tidy(assembly).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn only_code_and_the_launch_marker_remain() {
+        let body = "\t// begin inline asm\n\t// outrigger.launch_dependents\n\t// end inline asm\n\
+                    $L__BB0_1:  // =>Loop\n\tmov.u32 \t%r1, 1; // one\n\t.pragma \"a//b\"; // c";
+        let expected = ".visible .entry k(\n.param .u64 p\n)\n{\n\t// outrigger.launch_dependents\n\
+                        $L__BB0_1:\n\tmov.u32 %r1, 1;\n\t.pragma \"a//b\";\n\tret;\n}\n";
+        assert_eq!(tidy(&format!("//\n// Generated\n\n{}", kernel("k", body))).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_thread_limit_lands_on_its_own_kernel_only() {
+        let after_a_scope = "{\n.reg .pred p;\n}\n// outrigger.maxntid 64\n// outrigger.maxntid 64";
+        let assembly = [
+            ".visible .entry b\n(\n.param .u64 p\n)\n;\n.global .b8 t[2] = {1, 2};\n".into(),
+            kernel("a", ""),
+            kernel("b", after_a_scope),
+            kernel("c", "// outrigger.maxntid 1024"),
+        ];
+        let ptx = tidy(&assembly.concat()).unwrap();
+        assert!(ptx.contains(".entry b(\n.param .u64 p\n)\n.maxntid 64, 1, 1\n{\n"), "{ptx}");
+        assert!(ptx.contains(".entry c(\n.param .u64 p\n)\n.maxntid 1024, 1, 1\n{\n"), "{ptx}");
+        assert_eq!(ptx.matches("maxntid").count(), 2);
+    }
+
+    #[test]
+    fn a_bad_thread_limit_is_refused() {
+        for count in ["0", "1025", "many", ""] {
+            let message = complaint(&kernel("k", &format!("// outrigger.maxntid {count}")));
+            assert!(message.contains("`k`") && message.contains("1 to 1024"), "{message}");
+        }
+        let twice = kernel("k", "// outrigger.maxntid 32\n// outrigger.maxntid 64");
+        assert!(complaint(&twice).contains("both 32 and 64"));
+        let in_function = kernel("k", "") + ".func f()\n{\n// outrigger.maxntid 32\n}\n";
+        assert!(complaint(&in_function).contains("outside a kernel"));
+    }
+
+    #[test]
+    fn only_system_calls_may_be_undefined() {
+        assert!(complaint(".extern .func  (.param .b32 func_retval0) sinf\n(").contains("`sinf`"));
+        assert!(complaint(".extern .func missing\n()\n;").contains("`missing`"));
+        tidy(".extern .func (.param .b32 func_retval0) vprintf\n()\n;").unwrap();
+        tidy(".extern .shared .align 16 .b8 dynamic[];").unwrap();
+    }
+}

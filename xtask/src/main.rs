@@ -7,6 +7,7 @@ mod demo;
 mod install;
 mod lint;
 mod process;
+mod protocol;
 mod ptx;
 mod ptxas;
 mod test;

@@ -14,7 +14,7 @@ use crate::workspace::{Package, Workspace};
 /// The folders whose library is a kernel crate.
 const KERNEL_FOLDERS: [&str; 3] = ["kernels", "tests", "examples"];
 /// The built-in kernels ship as PTX, so that their users need no PTX toolchain.
-const COMMITTED: &str = "kernels/kernels.ptx";
+pub const COMMITTED: &str = "kernels/kernels.ptx";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {

@@ -1,15 +1,15 @@
 //! `cargo xtask test`.
 
-use std::env;
 use std::ffi::OsString;
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::install::{self, Skips};
 use crate::process::{self, announce};
 use crate::workspace::Workspace;
-use crate::{cuda, ptx};
+use crate::{cuda, protocol, ptx};
 
 /// Lists what the tests may not skip for lack of.
 const REQUIRE: &str = "OUTRIGGER_TEST_REQUIRE";
@@ -41,7 +41,16 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     announce("running the tests");
     let outcome = process::run(cargo.args(args));
     skips.report();
-    outcome
+    check_protocol(workspace).and(outcome)
+}
+
+fn check_protocol(workspace: &Workspace) -> Result<()> {
+    if workspace.in_folder("kernels").is_none() {
+        return Ok(());
+    }
+    announce("checking the PTX's stores, atomics and fences");
+    let ptx = fs::read_to_string(workspace.root.join(ptx::COMMITTED)).context(ptx::COMMITTED)?;
+    protocol::check(&ptx).context(ptx::COMMITTED)
 }
 
 fn provide_tools(cargo: &mut Command, skips: &mut Skips) -> Result<()> {
