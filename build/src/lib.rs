@@ -15,7 +15,8 @@
 //! `[target.'cfg(not(target_arch = "nvptx64"))'.dependencies]`.
 //!
 //! The manifest needs no profile and the crate no `#![feature]`. The PTX targets sm_80, which the
-//! driver compiles for any later GPU. It is the same from every checkout path and names none.
+//! driver compiles for any later GPU. It is the same from every checkout path and names none:
+//! on the GPU a panic's location has a line but no file.
 //! `RUSTFLAGS` and compiler wrappers apply to the host build alone. The one thing to install is
 //! the source of `core`: see [`Toolchain`].
 

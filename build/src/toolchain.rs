@@ -16,8 +16,10 @@ pub(crate) const NESTED: &str = "OUTRIGGER_BUILDING_PTX";
 /// rustc's flag for the kernel crate alone: `core` enables one of these itself, and twice is an error.
 pub const KERNEL_FEATURES: &str = "-Zcrate-attr=feature(abi_ptx,asm_experimental_arch)";
 
-const RUSTFLAGS: [&str; 3] = [
+const RUSTFLAGS: [&str; 4] = [
     "-Ctarget-cpu=sm_80",
+    // Even trimmed, a dependency's file name in a panic location tells which mirror it came from.
+    "-Zlocation-detail=line,column",
     // The scheme whose hashes `symbols` knows.
     "-Csymbol-mangling-version=legacy",
     "-Zunstable-options",
@@ -34,7 +36,7 @@ const PROFILE: [&str; 11] = [
     "overflow-checks=false",
     "incremental=false",
     "strip=false",
-    // Panic locations hold file names.
+    // For `file!()`.
     "trim-paths='all'",
 ];
 

@@ -14,8 +14,8 @@ const KERNEL: &str = r#"
 #[cfg(target_arch = "nvptx64")]
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
-    // Keeps the file names of panic locations in the PTX.
-    let file = info.location().unwrap().file().as_ptr();
+    // Keeps both kinds of file name in the PTX.
+    let file = core::hint::black_box([info.location().unwrap().file(), helper::FILE])[0].as_ptr();
     unsafe { core::arch::asm!("prefetch.L1 [{}]; trap;", in(reg64) file, options(noreturn)) }
 }
 
@@ -33,6 +33,8 @@ pub unsafe extern "ptx-kernel" fn look_up(data: *mut u32, len: usize) {
 
 const HELPER: &str = "
 #![no_std]
+
+pub const FILE: &str = file!();
 
 #[inline(never)]
 pub fn pick(data: &[u32]) -> u32 {
@@ -148,8 +150,8 @@ fn the_ptx_is_the_same_anywhere_and_names_no_folder() {
     assert_eq!(fs::read_to_string(path).unwrap(), from_script);
 
     let files = strings(&from_script);
-    assert!(files.contains("src/lib.rs"), "no panic location is left to check: {files}");
-    assert!(!files.contains("my kernels") && !files.contains("rustlib"), "{files}");
+    assert!(files.contains("<redacted>") && files.contains("src/lib.rs"), "{files}");
+    assert!(!files.contains("my kernels") && !files.contains("library/core"), "{files}");
 }
 
 #[test]
