@@ -1,0 +1,50 @@
+//! Every primitive twice: as PTX, and for the CPU back end.
+//!
+//! Addresses are generic ones, so they may name global, pinned or shared memory. Each unsafe
+//! function needs its address to be valid, and aligned to the access.
+#![allow(missing_docs, clippy::missing_safety_doc, reason = "the module's doc covers them all")]
+
+#[cfg(not(target_arch = "nvptx64"))]
+mod cpu;
+#[cfg(target_arch = "nvptx64")]
+mod ptx;
+#[cfg(not(target_arch = "nvptx64"))]
+pub mod word;
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub use cpu::*;
+#[cfg(target_arch = "nvptx64")]
+pub use ptx::*;
+
+/// The threads to which a write has been, or is to be, made visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Scope {
+    /// The calling thread alone.
+    Thread,
+    /// Its block.
+    Block,
+    /// Its GPU.
+    Gpu,
+    /// The host and every GPU.
+    System,
+}
+
+/// Whether a wait or a flush also makes visible the writes that it waited for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    /// It does.
+    #[default]
+    Acquire,
+    /// It does not; a later [`fence`] can.
+    Relaxed,
+}
+
+/// Orders this thread's earlier reads and writes before its later ones, as seen within `scope`.
+#[inline(always)]
+pub fn fence(scope: Scope) {
+    if scope != Scope::Thread {
+        memory_fence(scope);
+    }
+}

@@ -1,0 +1,18 @@
+//! The CPU's atomics, by address. Simulated kernels and the proxy both reach shared words through
+//! these, so that a model checker can stand in for them.
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+pub use core::sync::atomic::{Ordering, fence};
+
+#[inline(always)]
+pub unsafe fn at_u32<'a>(address: u64) -> &'a AtomicU32 {
+    // SAFETY: the caller vouches for the address, for as long as it uses the result.
+    unsafe { AtomicU32::from_ptr(address as *mut u32) }
+}
+
+#[inline(always)]
+pub unsafe fn at_u64<'a>(address: u64) -> &'a AtomicU64 {
+    // SAFETY: the caller vouches for the address, for as long as it uses the result.
+    unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}

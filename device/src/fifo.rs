@@ -1,0 +1,62 @@
+//! The raw FIFO, whose triggers go to the user's own handler on the host.
+
+use crate::arch::{Scope, fence};
+use crate::caller::Thread;
+use crate::queue::{Lanes, trigger};
+use crate::watch::{Waiting, Watch};
+use outrigger_shared::handle::FifoHandle;
+use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger};
+
+/// A FIFO of 127-bit messages to a closure on the host. Any number of threads may push.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Fifo {
+    pub(crate) handle: FifoHandle,
+    pub(crate) watch: Watch,
+}
+
+impl Fifo {
+    /// The same FIFO, with another bound on its waits.
+    #[inline(always)]
+    pub fn with_limit(mut self, limit: impl Into<Limit>) -> Self {
+        self.watch.limit = limit.into();
+        self
+    }
+
+    /// Waits for room, publishes `message`, and returns its position. The handler sees the
+    /// thread's earlier writes. The top bit of `snd` is the FIFO's own, and must be clear.
+    #[inline(always)]
+    pub fn push(self, message: ProxyTrigger) -> Result<u64, Fault> {
+        if message.snd & ProxyTrigger::LAP != 0 {
+            return Err(self.watch.raise(
+                Cause::TooLarge,
+                Waiting::new(Operation::Push, None, 0),
+                0,
+                0,
+            ));
+        }
+        let lanes = Lanes::with_key::<Thread>(self.handle.state);
+        // Pairs with the handler thread's acquire of the slot.
+        fence(Scope::System);
+        // SAFETY: the launch holds the FIFO.
+        unsafe { trigger::push(self.handle, self.watch, lanes, message, || Ok(())) }
+    }
+
+    /// Waits until the handler has returned from the message at `position`.
+    #[inline(always)]
+    pub fn sync(self, position: u64) -> Result<(), Fault> {
+        let doing = Waiting::new(Operation::Sync, None, 0);
+        // SAFETY: the launch holds the FIFO.
+        self.watch
+            .wait(doing, position.wrapping_add(1), 64, || unsafe { trigger::tail(self.handle) })
+            .map(drop)
+    }
+
+    /// Whether [`Self::sync`] would return at once.
+    #[inline(always)]
+    pub fn poll(self, position: u64) -> Result<bool, Fault> {
+        // SAFETY: the launch holds the FIFO.
+        Ok(unsafe { trigger::tail(self.handle) } > position
+            || self.watch.polled().map(|()| false)?)
+    }
+}

@@ -1,0 +1,68 @@
+//! Where the calling thread is. Grids and blocks have one dimension.
+
+use crate::arch;
+
+/// The thread's index in its block.
+#[inline(always)]
+pub fn thread() -> usize {
+    arch::thread() as usize
+}
+
+/// Threads in a block.
+#[inline(always)]
+pub fn threads() -> usize {
+    arch::threads() as usize
+}
+
+/// The block's index in the grid.
+#[inline(always)]
+pub fn block() -> usize {
+    arch::block() as usize
+}
+
+/// Blocks in the grid.
+#[inline(always)]
+pub fn blocks() -> usize {
+    arch::blocks() as usize
+}
+
+/// The thread's index in the grid.
+#[inline(always)]
+pub fn global_thread() -> usize {
+    block() * threads() + thread()
+}
+
+/// Threads in the grid.
+#[inline(always)]
+pub fn global_threads() -> usize {
+    blocks() * threads()
+}
+
+/// The thread's index in its warp, 0 to 31.
+#[inline(always)]
+pub fn lane() -> usize {
+    arch::lane() as usize
+}
+
+/// Nanoseconds since some fixed moment. A GPU's clock may tick only once a microsecond.
+#[inline(always)]
+pub fn nanos() -> u64 {
+    arch::nanos()
+}
+
+/// This thread's share of `0..count` when the whole grid divides it, neighbours taking neighbours.
+#[inline(always)]
+pub fn share(count: usize) -> impl Iterator<Item = usize> {
+    stride(global_thread(), global_threads(), count)
+}
+
+/// `step_by` without its division and its panic.
+#[inline(always)]
+pub(crate) fn stride(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+    let mut next = first;
+    core::iter::from_fn(move || {
+        let index = next;
+        next = next.wrapping_add(step);
+        (index < end).then_some(index)
+    })
+}

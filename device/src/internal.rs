@@ -1,0 +1,79 @@
+//! For Outrigger's macros, host and mover, which are released together with this crate.
+
+use crate::{Comm, Fifo, Kernel, Memory, Pod, Window};
+use outrigger_shared::handle::{CommHandle, FifoHandle, WindowHandle};
+
+pub use crate::watch::{Waiting, Watch, report_panic};
+
+/// The primitives of the back end.
+pub mod arch {
+    pub use crate::arch::*;
+}
+
+/// # Safety
+/// The handle's addresses must be valid wherever the result is used.
+pub unsafe fn comm(handle: CommHandle) -> Comm {
+    Comm::new(handle)
+}
+
+/// # Safety
+/// `len` aligned elements at `address` must be valid wherever the result is used.
+#[inline(always)]
+pub unsafe fn memory<T: Pod>(address: u64, len: usize) -> Memory<T> {
+    Memory::new(address, len)
+}
+
+/// # Safety
+/// The handle's table, and the memory it lists, must be valid wherever the result is used.
+pub unsafe fn window<T: Pod>(memory: Memory<T>, handle: WindowHandle) -> Window<T> {
+    Window { memory, handle }
+}
+
+/// # Safety
+/// The handles' addresses must be valid wherever the result is used.
+pub unsafe fn fifo(comm: &CommHandle, handle: FifoHandle) -> Fifo {
+    Fifo { handle, watch: Watch::of(comm) }
+}
+
+/// The address of the rank's state.
+#[inline(always)]
+pub fn state_of(comm: Comm) -> u64 {
+    comm.handle.state
+}
+
+/// The communicator's addresses, for tests that write descriptors of their own.
+#[inline(always)]
+pub fn handle_of(comm: Comm) -> CommHandle {
+    comm.handle
+}
+
+/// Pushes any bits into the port channels' FIFO, charged to the given channel.
+#[inline(always)]
+pub fn push_unchecked(port: crate::Port, trigger: crate::ProxyTrigger) -> Result<(), crate::Fault> {
+    port.send(crate::Operation::Push, Ok(trigger), false)
+}
+
+/// Posts any bits to a peer's queue.
+#[inline(always)]
+pub fn post_unchecked(
+    gin: crate::Gin,
+    peer: crate::Rank,
+    gfd: crate::Gfd,
+) -> Result<(), crate::Fault> {
+    gin.post_raw(peer, gfd)
+}
+
+/// What `#[kernel]` knows of a kernel.
+pub fn kernel<A>(
+    name: &'static str,
+    ptx: Option<&'static str>,
+    max_threads: u32,
+    run: fn(Comm, A),
+) -> Kernel<A> {
+    Kernel { name, ptx, max_threads, run }
+}
+
+/// A kernel's PTX, its largest block, and its body for the CPU.
+pub fn parts_of<A>(kernel: Kernel<A>) -> (Option<&'static str>, u32, fn(Comm, A)) {
+    (kernel.ptx, kernel.max_threads, kernel.run)
+}

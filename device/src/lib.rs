@@ -1,0 +1,87 @@
+//! What a kernel calls to put data and signals to other ranks, without returning to the host.
+//!
+//! # Guarantees
+//!
+//! | Event | What it proves |
+//! |---|---|
+//! | A signal, a semaphore or an atomic add shows at the target | Its own put, and everything posted before it on the same queue to the same peer, is visible there. Later puts may overtake it. |
+//! | A counter changes at the source | That put's source may be overwritten. |
+//! | `flush` returns | Everything posted earlier on that channel or context has landed. |
+//! | A call returns `Ok` | Nothing was truncated or masked, and nothing is dropped unless the communicator faults. |
+//!
+//! A full queue makes its producers wait. Every wait has a [`Limit`], and ends early when the
+//! communicator meets a [`Fault`] on any rank.
+//!
+//! # A kernel
+//!
+//! ```
+//! use outrigger_device::{Block, Comm, Fault, Signal, Window, kernel};
+//!
+//! const ARRIVED: Signal = Signal(0);
+//!
+//! #[kernel]
+//! pub fn shift(comm: Comm, from: Window<f32>, to: Window<f32>) -> Result<(), Fault> {
+//!     let gin = comm.gin(0).by(Block);
+//!     gin.put(comm.next(), to.at(0), from.all()).signal(ARRIVED).post()?;
+//!     gin.wait_next(ARRIVED, 1)?;
+//!     gin.flush()
+//! }
+//! ```
+//!
+//! The same source compiles to PTX and for the CPU back end.
+#![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
+
+#[cfg(not(target_arch = "nvptx64"))]
+extern crate std;
+
+mod arch;
+mod caller;
+mod comm;
+mod fifo;
+mod gin;
+pub mod grid;
+#[doc(hidden)]
+pub mod internal;
+mod kernel;
+mod memory;
+mod port;
+mod queue;
+mod team;
+mod watch;
+mod window;
+
+pub use arch::{Order, Scope, fence};
+pub use bytemuck::{self, Pod};
+pub use caller::{Block, Caller, Thread, Warp};
+pub use comm::Comm;
+pub use fifo::Fifo;
+pub use gin::{Counter, Gin, Post, Sharing, Signal};
+pub use kernel::Kernel;
+pub use memory::{Integer, Memory};
+pub use outrigger_shared::{Cause, Fault, Gfd, Limit, Operation, ProxyTrigger, Rank};
+pub use port::Port;
+pub use team::Team;
+pub use window::{Place, Span, Window};
+
+/// Declares a kernel, for the GPU and the CPU back end alike.
+///
+/// The first parameter is the [`Comm`], which the launch supplies. Each of the others is a
+/// [`Window`], a [`Memory`], a [`Fifo`] or a [`Pod`] value. It returns `Result<(), Fault>` or nothing.
+/// On the host the function's name stands for a [`Kernel`], to pass to a launch.
+///
+/// `#[kernel(max_threads = N)]` promises blocks of at most `N` threads, and makes the compiler keep
+/// to the registers that such a block can have. Kernels' names are unique within a crate.
+pub use outrigger_macros::kernel;
+
+/// Goes once at the root of a crate whose kernels are compiled to PTX.
+///
+/// On the GPU it defines the panic handler, which faults the communicator. On the host it embeds
+/// the PTX that `outrigger-build` made.
+pub use outrigger_macros::kernel_crate;
+
+/// A block's shared memory, as a [`Memory`]. Its first contents are arbitrary.
+///
+/// `shared!([T; N])` is an array of its own at each place it is written. `shared!([T])` is the
+/// launch's dynamic shared memory.
+pub use outrigger_macros::shared;

@@ -1,0 +1,274 @@
+//! Bounded waits, and the faults that end them.
+
+use crate::arch::{self, Order, Scope, fence};
+use crate::caller::Caller;
+use outrigger_shared::handle::CommHandle;
+use outrigger_shared::state::{Mailbox, Note, RankState};
+use outrigger_shared::{Cause, Fault, FormatError, Limit, Operation, Rank, field, reached};
+
+/// A wait looks at the clock and the fault word once in this many polls.
+const POLLS_PER_CHECK: u64 = 32;
+/// After this many polls, some tens of microseconds, a wait leaves the memory system to others.
+const EAGER_POLLS: u64 = 256;
+
+/// A rank's fault state, and the limit on waits.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Watch {
+    state: u64,
+    pub(crate) limit: Limit,
+}
+
+/// What a thread is doing, for the report if it fails.
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    operation: Operation,
+    peer: Option<Rank>,
+    id: u64,
+}
+
+impl Waiting {
+    /// `id` is as in [`Note::id`].
+    #[inline(always)]
+    pub fn new(operation: Operation, peer: Option<Rank>, id: u64) -> Self {
+        Self { operation, peer, id }
+    }
+
+    #[inline(always)]
+    fn failed(self, cause: Cause) -> Fault {
+        Fault::new(cause, self.operation, Rank(0), self.peer)
+    }
+}
+
+impl Watch {
+    /// # Safety
+    /// `state` must be the address of a live [`RankState`] wherever the result is used.
+    #[inline(always)]
+    pub unsafe fn new(state: u64, limit: Limit) -> Self {
+        Self { state, limit }
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(comm: &CommHandle) -> Self {
+        Self { state: comm.state, limit: comm.limit }
+    }
+
+    /// The rank's fault, if it has one yet.
+    #[inline(always)]
+    pub fn check(self) -> Result<(), Fault> {
+        // SAFETY: the state is live.
+        let bits = unsafe {
+            arch::load_u64(field!(self.state, RankState, fault), Order::Relaxed, Scope::Gpu)
+        };
+        Fault::from_bits(bits).map_or(Ok(()), Err)
+    }
+
+    /// [`Self::check`], after a read across the bus for a fault that the host has found.
+    #[inline(always)]
+    pub fn check_host(self) -> Result<(), Fault> {
+        self.check()?;
+        // SAFETY: the state and its mailbox are live.
+        let verdict = unsafe {
+            arch::load_u64(field!(self.mailbox(), Mailbox, verdict), Order::Relaxed, Scope::System)
+        };
+        Fault::from_bits(verdict).map_or(Ok(()), |fault| Err(self.record(fault).unwrap_or(fault)))
+    }
+
+    /// For calls that a kernel may spin on: lets others run, and fails once the rank has faulted.
+    #[inline(always)]
+    pub(crate) fn polled(self) -> Result<(), Fault> {
+        arch::relax(false);
+        self.check()
+    }
+
+    #[inline(always)]
+    fn mailbox(self) -> u64 {
+        // SAFETY: the state is live.
+        unsafe { arch::read_8(field!(self.state, RankState, settings.0.mailbox)) }
+    }
+
+    #[inline(always)]
+    fn rank(self) -> Rank {
+        // SAFETY: the state is live.
+        Rank(unsafe { arch::read_4(field!(self.state, RankState, settings.0.rank)) })
+    }
+
+    /// Keeps `fault` if it is the first; otherwise returns the first.
+    #[inline(always)]
+    fn record(self, fault: Fault) -> Option<Fault> {
+        // SAFETY: the state is live.
+        Fault::from_bits(unsafe {
+            arch::replace_u64(field!(self.state, RankState, fault), 0, fault.to_bits())
+        })
+    }
+
+    /// Faults the communicator. Returns its first fault, which may be an earlier one.
+    #[inline(always)]
+    pub fn raise(self, cause: Cause, doing: Waiting, wanted: u64, seen: u64) -> Fault {
+        raise(self.state, doing.failed(cause), doing.id, wanted, seen)
+    }
+
+    /// Faults the communicator over a descriptor that could not be built.
+    #[inline(always)]
+    pub(crate) fn refuse(self, error: FormatError, doing: Waiting) -> Fault {
+        self.raise(
+            if error == FormatError::TooLarge { Cause::TooLarge } else { Cause::BadOperation },
+            doing,
+            0,
+            0,
+        )
+    }
+
+    /// Faults the communicator with `cause` unless `index < count`.
+    #[inline(always)]
+    pub(crate) fn below(
+        self,
+        index: u32,
+        count: u32,
+        cause: Cause,
+        doing: Waiting,
+    ) -> Result<(), Fault> {
+        if index < count {
+            Ok(())
+        } else {
+            Err(self.raise(cause, doing, count.into(), index.into()))
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_stall(self) {
+        // SAFETY: the state is live.
+        unsafe { arch::add_u64(field!(self.state, RankState, stalls), 1, Scope::Gpu) }
+    }
+
+    /// Polls until a count of `bits` bits has reached `least`, and returns it.
+    #[inline(always)]
+    pub fn wait(
+        self,
+        doing: Waiting,
+        least: u64,
+        bits: u32,
+        mut poll: impl FnMut() -> u64,
+    ) -> Result<u64, Fault> {
+        let (mut polls, mut start) = (0, 0);
+        loop {
+            let seen = poll();
+            if reached(seen, least, bits) {
+                return Ok(seen);
+            }
+            polls += 1;
+            if polls % POLLS_PER_CHECK == 0 || !self.limit.allows_spins(polls) {
+                let now = arch::nanos();
+                start = if polls <= POLLS_PER_CHECK { now } else { start };
+                let expired = !self.limit.allows_spins(polls)
+                    || !self.limit.allows_nanos(now.saturating_sub(start));
+                if expired || polls % arch::POLLS_PER_VERDICT == 0 || self.check().is_err() {
+                    end_wait(
+                        self.state,
+                        expired,
+                        doing.failed(Cause::Timeout),
+                        doing.id,
+                        least,
+                        seen,
+                    )?;
+                }
+            }
+            arch::relax(polls > EAGER_POLLS);
+        }
+    }
+
+    /// Runs `work` on each thread of the group, between barriers; if one fails, all do.
+    #[inline(always)]
+    pub(crate) fn together<C: Caller>(
+        self,
+        caller: C,
+        work: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if C::ALONE {
+            return work();
+        }
+        caller.sync();
+        if caller.any(work().is_err()) { self.check() } else { Ok(()) }
+    }
+
+    /// Runs `work` on one thread, for the whole group.
+    #[inline(always)]
+    pub(crate) fn by_one<C: Caller>(
+        self,
+        caller: C,
+        work: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.together(
+            caller,
+            #[inline(always)]
+            || if caller.index() == 0 { work() } else { Ok(()) },
+        )
+    }
+}
+
+// The cold paths take scalars, because a struct would go through local memory.
+
+#[cold]
+#[inline(never)]
+fn write_note(note: u64, fault: Fault, id: u64, wanted: u64, seen: u64) {
+    // SAFETY: the callers pass a note of the live mailbox, which only they have claimed.
+    unsafe {
+        arch::write_8(
+            field!(note, Note, thread),
+            u64::from(arch::block()) << 32 | u64::from(arch::thread()),
+        );
+        arch::write_8(field!(note, Note, id), id);
+        arch::write_8(field!(note, Note, wanted), wanted);
+        arch::write_8(field!(note, Note, seen), seen);
+        // Pairs with the host's acquire of `fault`, after which it reads the rest.
+        fence(Scope::System);
+        arch::store_u64(field!(note, Note, fault), fault.to_bits(), Scope::System);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn raise(state: u64, fault: Fault, id: u64, wanted: u64, seen: u64) -> Fault {
+    let watch = Watch { state, limit: Limit::NONE };
+    let fault = fault.on(watch.rank());
+    watch.check_host().err().or_else(|| watch.record(fault)).unwrap_or_else(|| {
+        write_note(field!(watch.mailbox(), Mailbox, raised), fault, id, wanted, seen);
+        fault
+    })
+}
+
+#[cold]
+#[inline(never)]
+fn end_wait(
+    state: u64,
+    expired: bool,
+    timeout: Fault,
+    id: u64,
+    wanted: u64,
+    seen: u64,
+) -> Result<(), Fault> {
+    let watch = Watch { state, limit: Limit::NONE };
+    let Err(fault) = watch.check_host() else {
+        return if expired { Err(raise(state, timeout, id, wanted, seen)) } else { Ok(()) };
+    };
+    // SAFETY: the state is live.
+    if unsafe { arch::replace_u64(field!(state, RankState, interrupted), 0, 1) } == 0 {
+        write_note(
+            field!(watch.mailbox(), Mailbox, interrupted),
+            timeout.on(watch.rank()),
+            id,
+            wanted,
+            seen,
+        );
+    }
+    Err(fault)
+}
+
+/// Faults the communicator over a panic at `line`.
+///
+/// # Safety
+/// `state` must be the address of a live [`RankState`].
+#[inline(always)]
+pub unsafe fn report_panic(state: u64, line: u32) {
+    raise(state, Fault::new(Cause::Panic, Operation::None, Rank(0), None), line.into(), 0, 0);
+}

@@ -1,0 +1,202 @@
+//! One batch of commands, a thread for each: copies first, then adds wave by wave, then credit.
+
+use super::copy::{self, Table};
+use super::desk::{Desk, DeskLayout, Ring, workers};
+use super::{WARP, help};
+use outrigger_device::internal::arch::{self, Scope, fence};
+use outrigger_shared::command::{Command, kind};
+use outrigger_shared::field;
+use outrigger_shared::state::{Mailbox, RankState};
+
+/// Orders to the other workers. Any other order is a number of pieces to copy.
+pub const DISMISS: u64 = 0;
+pub const STREAM: u64 = u64::MAX;
+
+/// Up to this many pieces for each warp, sharing a batch costs more than it saves.
+const UNSHARED_PIECES: u32 = 2;
+
+/// Wakes the other workers, who wait at the barrier.
+#[inline(always)]
+pub unsafe fn order(desk: Desk, order: u64, state: u64, position: u64) {
+    if arch::lane() == 0 {
+        // SAFETY: see the mover's doc.
+        unsafe {
+            arch::write_8(field!(desk.0, DeskLayout, order), order);
+            arch::write_8(field!(desk.0, DeskLayout, state), state);
+            arch::write_8(field!(desk.0, DeskLayout, position), position);
+        }
+    }
+    arch::sync_some(workers());
+}
+
+/// Counts over some commands, packed so that one warp-wide sum adds them all.
+#[derive(Clone, Copy)]
+struct Tally(u32);
+
+impl Tally {
+    #[inline(always)]
+    fn new(commands: u32, waves: u32, adds: bool, marks: bool) -> Self {
+        Self(commands | waves << 11 | u32::from(adds) << 22 | u32::from(marks) << 27)
+    }
+
+    #[inline(always)]
+    fn commands(self) -> u32 {
+        self.0 & 0x7ff
+    }
+
+    #[inline(always)]
+    fn waves(self) -> u32 {
+        self.0 >> 11 & 0x7ff
+    }
+
+    #[inline(always)]
+    fn has_adds(self) -> bool {
+        self.0 >> 22 & 31 != 0
+    }
+
+    #[inline(always)]
+    fn has_marks(self) -> bool {
+        self.0 >> 27 != 0
+    }
+}
+
+/// The sum of this lane's value and those of the lanes below it.
+#[inline(always)]
+fn running_sum(mut value: u32) -> u32 {
+    for distance in [1, 2, 4, 8, 16] {
+        let below = arch::shuffle_u32(WARP, value, arch::lane().saturating_sub(distance));
+        value += if arch::lane() >= distance { below } else { 0 };
+    }
+    value
+}
+
+#[inline(always)]
+fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
+    let shared = pieces > UNSHARED_PIECES * (workers() / 32);
+    (
+        Table(if shared {
+            field!(state, RankState, table)
+        } else {
+            field!(desk.0, DeskLayout, table)
+        }),
+        shared,
+    )
+}
+
+/// All workers copy the pieces in the table, with other blocks' help if there are many.
+#[inline(always)]
+pub unsafe fn copy_together(state: u64, desk: Desk, pieces: u32) {
+    let (table, shared) = table(state, desk, pieces);
+    // SAFETY: see the mover's doc.
+    unsafe {
+        if shared {
+            help::share_out(state, pieces, workers(), desk.scratch());
+        } else {
+            let mut piece = arch::thread() / 32;
+            while piece < pieces {
+                table.copy_piece(table.row_end(), piece);
+                piece += workers() / 32;
+            }
+        }
+    }
+    arch::sync_some(workers());
+}
+
+/// Runs the commands from `position` up to the first gap, and returns how many there were. This
+/// warp has `present` of them. `WIDE`: all workers are here, and not just the conductor.
+#[inline(always)]
+pub unsafe fn run<const WIDE: bool>(
+    ring: Ring,
+    desk: Desk,
+    position: u64,
+    command: Command,
+    present: u32,
+) -> u32 {
+    let (lane, warp) = (arch::lane(), if WIDE { arch::thread() / 32 } else { 0 });
+    let sync = || if WIDE { arch::sync_some(workers()) } else { arch::sync_warp(WARP) };
+    let mut mine = lane < present;
+    let is = |wanted| command.kind() == wanted;
+
+    let my_pieces = if mine && is(kind::COPY) { copy::pieces(command) } else { 0 };
+    let copiers = arch::ballot(WARP, my_pieces > 0);
+    let mut pieces = if copiers == 0 { 0 } else { arch::warp_sum(WARP, my_pieces) };
+    let adders = arch::ballot(WARP, mine && is(kind::ADD));
+    let wave_starts = if adders == 0 {
+        0
+    } else {
+        arch::ballot(WARP, mine && is(kind::ADD) && command.starts_wave())
+    };
+    let marks = arch::ballot(WARP, mine && is(kind::MARK)) != 0;
+    let mut all = Tally::new(present, wave_starts.count_ones(), adders != 0, marks);
+    let (mut my_wave, mut earlier_pieces) = ((wave_starts << (31 - lane)).count_ones(), 0);
+
+    // SAFETY: see the mover's doc.
+    unsafe {
+        if WIDE {
+            let totals = |warp: u32| field!(desk.0, DeskLayout, totals) + 8 * u64::from(warp);
+            if lane == 0 {
+                arch::write_8(totals(warp), u64::from(pieces) << 32 | u64::from(all.0));
+            }
+            sync();
+            let total = if lane < workers() / 32 { arch::read_8(totals(lane)) } else { 0 };
+            let last_warp =
+                arch::ballot(WARP, Tally(total as u32).commands() < 32).trailing_zeros();
+            let sum_below = |end: u32, part: u64| {
+                arch::warp_sum(WARP, if lane < end { part as u32 } else { 0 })
+            };
+            mine &= warp <= last_warp;
+            (all, pieces) =
+                (Tally(sum_below(last_warp + 1, total)), sum_below(last_warp + 1, total >> 32));
+            my_wave += if all.has_adds() { Tally(sum_below(warp, total)).waves() } else { 0 };
+            earlier_pieces = if pieces > 0 { sum_below(warp, total >> 32) } else { 0 };
+        }
+
+        if mine && is(kind::STORE) {
+            copy::store(command);
+        } else if mine && is(kind::COPY) && my_pieces == 0 {
+            copy::tiny(command);
+        }
+        if !WIDE && pieces == 1 {
+            copy::piece_of(Command(arch::shuffle(WARP, command.0, copiers.trailing_zeros())), 0);
+        } else if pieces > 0 {
+            let end = earlier_pieces + if copiers == 0 { 0 } else { running_sum(my_pieces) };
+            table(ring.state, desk, pieces).0.enter(command, end);
+            if WIDE {
+                sync()
+            } else {
+                order(desk, pieces.into(), ring.state, 0)
+            }
+            copy_together(ring.state, desk, pieces);
+        }
+        sync();
+
+        if all.has_adds() {
+            for wave in 0..all.waves() + 1 {
+                if mine && is(kind::ADD) && my_wave == wave {
+                    // Pairs with the acquire of whoever waits for the word: the copies, and the
+                    // adds of earlier waves, are visible first.
+                    fence(ring.scope());
+                    arch::add_u64(command.target(), command.value(), Scope::System);
+                }
+                sync();
+            }
+        }
+        if mine && is(kind::COMPLETE) {
+            // Pairs with the acquire in a flush, a wait for credit, and a launch's end.
+            fence(ring.scope());
+            arch::add_u32(command.target(), command.completed(), Scope::Gpu);
+            arch::add_u32(field!(ring.state, RankState, settled), command.settled(), Scope::Gpu);
+        }
+        sync();
+        if arch::thread() == 0 {
+            // Pairs with the proxy's acquire of `done`. Without a mark, it only reuses the slots.
+            fence(if all.has_marks() { Scope::System } else { Scope::Block });
+            arch::store_u64(
+                field!(ring.mailbox, Mailbox, done),
+                position + u64::from(all.commands()),
+                Scope::System,
+            );
+        }
+    }
+    all.commands()
+}

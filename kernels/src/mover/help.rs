@@ -1,0 +1,111 @@
+//! Sharing a large batch between blocks. Each claims a piece for every one of its warps at a time.
+
+use super::copy::Table;
+use super::{WARP, peek};
+use outrigger_device::internal::arch::{self, Order, Scope, fence};
+use outrigger_shared::field;
+use outrigger_shared::handle::Seats;
+use outrigger_shared::state::{Mailbox, RankState};
+
+/// Opens the table to other blocks, copies with them, and waits for the pieces that they took.
+/// A block that has claimed is running, so that wait ends whether or not the boost ever starts.
+#[inline(always)]
+pub unsafe fn share_out(state: u64, pieces: u32, threads: u32, scratch: u64) {
+    let finished = field!(state, RankState, finished);
+    // SAFETY: see the mover's doc.
+    unsafe {
+        if arch::thread() == 0 {
+            arch::store_u64(finished, 0, Scope::Gpu);
+            // Pairs with the acquire of each claim: the table is written, and the sources are.
+            fence(Scope::Gpu);
+            arch::store_u64(field!(state, RankState, claim), u64::from(pieces) << 32, Scope::Gpu);
+        } else if arch::thread() == 32
+            && pieces > arch::read_4(field!(state, RankState, settings.0.boost_above))
+        {
+            let mailbox = arch::read_8(field!(state, RankState, settings.0.mailbox));
+            arch::store_u64(field!(mailbox, Mailbox, boost), arch::nanos(), Scope::System);
+        }
+        help(state, threads, scratch);
+        // Pairs with each helper's fence before it reports.
+        while arch::thread() == 0
+            && arch::load_u64(finished, Order::Acquire, Scope::Gpu) < pieces.into()
+        {
+            arch::relax(false);
+        }
+    }
+}
+
+/// Copies until nothing is left to claim. The batch cannot change while a block has yet to report.
+#[inline(always)]
+unsafe fn help(state: u64, threads: u32, scratch: u64) {
+    let (table, warps) = (Table(field!(state, RankState, table)), threads / 32);
+    let (mut copied, mut row_end, mut turn) = (0, 0, 0);
+    // SAFETY: see the mover's doc.
+    unsafe {
+        loop {
+            if arch::thread() == 0 {
+                arch::write_8(
+                    scratch + turn,
+                    arch::acquire_add_u64(field!(state, RankState, claim), warps.into()),
+                );
+            }
+            arch::sync_some(threads);
+            let claim = arch::read_8(scratch + turn);
+            let (first, pieces) = (claim as u32, (claim >> 32) as u32);
+            if first >= pieces {
+                break;
+            }
+            if copied == 0 {
+                row_end = table.row_end();
+            }
+            if first + arch::thread() / 32 < pieces {
+                table.copy_piece(row_end, first + arch::thread() / 32);
+            }
+            copied += warps.min(pieces - first);
+            turn ^= 8;
+        }
+        if arch::thread() == 0 && copied > 0 {
+            // Pairs with the leader's acquire of `finished`.
+            fence(Scope::Gpu);
+            arch::add_u64(field!(state, RankState, finished), copied.into(), Scope::Gpu);
+        }
+    }
+}
+
+/// Helps whichever seat has an open batch, preferring `favourite`, until `leave` is true on some
+/// lane. One lane watches each seat; `leave` gets that seat's state and the nanoseconds spent idle.
+#[inline(always)]
+pub unsafe fn assist(
+    seats: &Seats,
+    favourite: u32,
+    scratch: u64,
+    nap: bool,
+    leave: impl Fn(u64, u64) -> bool,
+) {
+    let (lanes, chosen) = (WARP >> (32 - seats.own), scratch + 16);
+    let watched = if arch::thread() < 32 { seats.state(arch::lane()) } else { 0 };
+    // SAFETY: see the mover's doc.
+    unsafe {
+        loop {
+            let idle_since = arch::nanos();
+            while arch::thread() < seats.own {
+                let claim = peek(field!(watched, RankState, claim));
+                let leaving = leave(watched, arch::nanos() - idle_since);
+                let open = arch::ballot(lanes, (claim as u32) < (claim >> 32) as u32);
+                if open != 0 || arch::ballot(lanes, leaving) != 0 {
+                    let seat = (open.rotate_right(favourite).trailing_zeros() + favourite) % 32;
+                    if arch::lane() == seat {
+                        arch::write_8(chosen, if open == 0 { 0 } else { watched });
+                    }
+                    break;
+                }
+                arch::relax(nap);
+            }
+            arch::sync_block();
+            match arch::read_8(chosen) {
+                0 => return,
+                state => help(state, arch::threads(), scratch),
+            }
+        }
+    }
+}

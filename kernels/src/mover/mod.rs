@@ -1,0 +1,102 @@
+//! The mover: runs the commands that a rank's proxy writes, beside the user's kernel.
+//!
+//! A rank's first block *leads*. Two of its warps scout the ring across the bus; one conducts, and
+//! runs small batches alone; the rest join it for large ones. Other blocks, resident or of the
+//! boost, only help to copy.
+//!
+//! Every address here comes from the host: from a launch that holds the rank's state, or from a
+//! command that the proxy has checked and whose window it holds until the command is done. That
+//! is what the unsafe functions of this module require, and what their blocks rely on.
+
+mod batch;
+mod copy;
+mod desk;
+mod help;
+mod lead;
+mod scout;
+
+use desk::{Desk, DeskLayout};
+use lead::Duty;
+use outrigger_device::internal::arch::{self, Order, Scope};
+use outrigger_device::{Comm, kernel, shared};
+use outrigger_shared::field;
+use outrigger_shared::handle::Seats;
+use outrigger_shared::state::RankState;
+
+/// Threads in a block of the boost.
+pub const BOOST_THREADS: u32 = 512;
+/// The fewest threads in a mover's block: the scouts, the conductor and one more warp.
+pub const FEWEST_THREADS: u32 = 128;
+
+/// How long the boost waits for another batch before it leaves.
+const BOOST_LINGER_NANOS: u64 = 100_000;
+
+/// Every lane of a warp.
+const WARP: u32 = u32::MAX;
+
+#[inline(always)]
+unsafe fn peek(address: u64) -> u64 {
+    // SAFETY: see the module's doc.
+    unsafe { arch::load_u64(address, Order::Relaxed, Scope::Gpu) }
+}
+
+/// With `blocks` blocks for each seat, serves until the launch's end says to stop, or for
+/// `longest` nanoseconds. With `blocks` 0, it is a *visitor*: one block that serves seat 0, for a
+/// moment, while no launch does.
+#[kernel(max_threads = 1024)]
+pub unsafe fn mover(_: Comm, seats: Seats, blocks: u32, longest: u64) {
+    arch::launch_dependents();
+    let desk = Desk(shared!([u128; size_of::<DeskLayout>() / 16]).as_ptr() as u64);
+    let per_seat = blocks.max(1);
+    let (seat, part) = (arch::block() / per_seat, arch::block() % per_seat);
+    let state = seats.state(seat);
+    // SAFETY: see the module's doc.
+    unsafe {
+        // Each block counts its own starts, so a replayed graph needs no argument that changes.
+        let mut epoch = 0;
+        if arch::thread() == 0 && blocks > 0 {
+            epoch = arch::fetch_add_u64(
+                field!(state, RankState, starts) + 8 * u64::from(part),
+                1,
+                Scope::Gpu,
+            ) + 1;
+        }
+        if part == 0 {
+            let duty = || {
+                if blocks > 0 {
+                    Duty::resident(state, epoch, seats.guests, longest)
+                } else {
+                    Duty::visit(state)
+                }
+            };
+            return lead::lead(&seats, seat, desk, duty);
+        }
+        let start = arch::nanos();
+        help::assist(&seats, seat, desk.scratch(), false, |_, _| {
+            let ended = peek(field!(state, RankState, stops)) >= epoch;
+            let faulted = peek(field!(state, RankState, fault)) != 0;
+            arch::thread() == 0 && (ended | faulted | (arch::nanos() - start > longest))
+        });
+    }
+}
+
+/// Helps every seat with large batches, until one of its blocks has been idle for a while or no
+/// mover is left. Nothing ever waits for it to start.
+#[kernel(max_threads = 1024)]
+pub unsafe fn boost(_: Comm, seats: Seats, generation: u64) {
+    let scratch = shared!([u64; 4]).as_ptr() as u64;
+    let closed = field!(seats.state(0), RankState, boost_closed);
+    let lanes = WARP >> (32 - seats.own);
+    // SAFETY: see the module's doc.
+    unsafe {
+        // All blocks leave together, or the few that were last would stand in the next boost's way.
+        help::assist(&seats, arch::block() % seats.own.max(1), scratch, true, |state, idle| {
+            let (lease, last_closed) = (peek(field!(state, RankState, lease)), peek(closed));
+            let leave = (arch::ballot(lanes, lease != 0) == 0) | (idle > BOOST_LINGER_NANOS);
+            if leave && last_closed != generation {
+                arch::store_u64(closed, generation, Scope::Gpu);
+            }
+            leave | (last_closed == generation)
+        });
+    }
+}

@@ -1,0 +1,147 @@
+//! The words that change while a communicator runs. Each side writes to cache lines of its own.
+//!
+//! Nobody takes a reference to these: they exist for their offsets, which [`field!`](crate::field) gives.
+
+use crate::limit::Limit;
+use bytemuck::{Pod, Zeroable};
+use static_assertions::const_assert_eq;
+
+/// The address of a field of the structure at an address.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! field {
+    ($address:expr, $type:ty, $($path:tt)+) => {
+        $address + ::core::mem::offset_of!($type, $($path)+) as u64
+    };
+}
+
+/// The most commands in one of the mover's batches.
+pub const BATCH: usize = 1024;
+/// The most resident mover blocks for one rank.
+pub const MOST_MOVER_BLOCKS: usize = 32;
+
+/// A value alone on a cache line of the GPU, which is two of the host's.
+#[repr(C, align(128))]
+pub struct Line<T>(pub T);
+
+/// A trigger FIFO's words in GPU memory.
+#[repr(C)]
+pub struct FifoState {
+    /// Positions claimed.
+    pub head: Line<u64>,
+    /// A copy of the host's tail. A stale one only understates the room.
+    pub replica: Line<u64>,
+    /// Held by the one warp that reads the host's tail.
+    pub refreshing: Line<u64>,
+}
+
+/// What the host fixes when it creates a rank.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// The address of the [`Mailbox`].
+    pub mailbox: u64,
+    /// The address of the mover's ring.
+    pub ring: u64,
+    /// The address of each lane's count of descriptors issued.
+    pub issued: u64,
+    /// The bound on waits.
+    pub limit: Limit,
+    /// How many lanes there are.
+    pub lanes: u32,
+    /// This rank.
+    pub rank: u32,
+    /// 1 if a peer is outside this GPU's context, so that the mover fences at system scope.
+    pub far: u32,
+    /// A batch of more pieces than this asks for the boost.
+    pub boost_above: u32,
+}
+
+/// A batch's copies, as its helpers search them.
+#[repr(C, align(128))]
+pub struct CopyTable {
+    /// The last of each 32 `ends`.
+    pub row_ends: [u32; 32],
+    /// The pieces in each command and all before it.
+    pub ends: [u32; BATCH],
+    /// The commands.
+    pub commands: [[u64; 2]; BATCH],
+}
+
+/// A rank's words in GPU memory.
+#[repr(C)]
+pub struct RankState {
+    /// Constant.
+    pub settings: Line<Settings>,
+    /// The first fault, or 0.
+    pub fault: Line<u64>,
+    /// Claimed by the thread that fills [`Mailbox::interrupted`].
+    pub interrupted: u64,
+    /// How often a producer found no room.
+    pub stalls: u64,
+    /// The port channels' FIFO.
+    pub fifo: FifoState,
+    /// Nonzero while a mover holds the ring.
+    pub lease: u64,
+    /// The ring's next command, when no mover holds it.
+    pub position: u64,
+    /// Launches that have ended, replayed ones included.
+    pub stops: Line<u64>,
+    /// Launches that have ended, replayed ones left out.
+    pub launches: u64,
+    /// Descriptors whose sources are free, over all lanes.
+    pub settled: u32,
+    /// The open batch's pieces in the high half, and the next unclaimed one in the low.
+    pub claim: Line<u64>,
+    /// The open batch's pieces that have been copied.
+    pub finished: Line<u64>,
+    /// The last boost that found nothing left to do.
+    pub boost_closed: Line<u64>,
+    /// How often each mover block has started.
+    pub starts: [u64; MOST_MOVER_BLOCKS],
+    /// The open batch.
+    pub table: CopyTable,
+}
+
+/// What one thread was doing when it met a fault.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Note {
+    /// A fault that names the operation and peer. Written last; 0 until then.
+    pub fault: u64,
+    /// The block in the high half, the thread in the low.
+    pub thread: u64,
+    /// The context in the high half; the signal, counter, channel, code or line in the low.
+    pub id: u64,
+    /// The value waited for, or the limit that was passed.
+    pub wanted: u64,
+    /// The value seen.
+    pub seen: u64,
+}
+
+/// A rank's words in pinned host memory.
+#[repr(C)]
+pub struct Mailbox {
+    /// From the host: the fault that ends all waits, or 0.
+    pub verdict: Line<u64>,
+    /// From the host: triggers popped.
+    pub tail: Line<u64>,
+    /// From the mover: commands done.
+    pub done: Line<u64>,
+    /// From the mover: nonzero while it holds the ring.
+    pub serving: Line<u64>,
+    /// From the mover: changes when a batch is large enough for the boost.
+    pub boost: Line<u64>,
+    /// From a launch's end, in one store: the fault so far, and [`RankState::launches`].
+    pub outcome: Line<[u64; 2]>,
+    /// From a launch's end: [`RankState::stalls`].
+    pub stalls: u64,
+    /// From the thread that raised the rank's first fault.
+    pub raised: Line<Note>,
+    /// From the first thread whose wait a fault ended.
+    pub interrupted: Line<Note>,
+}
+
+const_assert_eq!(size_of::<FifoState>(), 384);
+const_assert_eq!(size_of::<Mailbox>(), 1152);
+const_assert_eq!(size_of::<RankState>(), 22400);
