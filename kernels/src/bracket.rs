@@ -1,8 +1,8 @@
 //! The small kernels round a user's: each block, of one warp, serves one seat.
 
 use outrigger_device::internal::arch::{self, Order, Scope, fence};
-use outrigger_device::internal::{Waiting, Watch, state_of};
-use outrigger_device::{Caller, Comm, Limit, Memory, Operation, Warp, grid, kernel};
+use outrigger_device::internal::{Waiting, Watch, handle_of, state_of};
+use outrigger_device::{Caller, Comm, Memory, Operation, Warp, bytemuck, grid, kernel};
 use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
 use outrigger_shared::state::{Mailbox, RankState};
@@ -10,24 +10,9 @@ use outrigger_shared::state::{Mailbox, RankState};
 /// How long [`detect_overlap`] looks for the mover.
 pub const OVERLAP_NANOS: u64 = 1_000_000_000;
 
-#[inline(always)]
-unsafe fn watch(state: u64) -> Watch {
-    // SAFETY: the caller vouches for the state.
-    unsafe {
-        Watch::new(
-            state,
-            outrigger_device::bytemuck::cast::<u64, Limit>(arch::read_8(field!(
-                state,
-                RankState,
-                settings.0.limit
-            ))),
-        )
-    }
-}
-
 /// Waits until the mover's `blocks` blocks are resident, so that a large grid cannot take their place.
 #[kernel]
-pub unsafe fn gate(_: Comm, seats: Seats, blocks: u32) {
+pub unsafe fn gate(comm: Comm, seats: Seats, blocks: u32) {
     let state = seats.state(arch::block());
     if arch::thread() < blocks {
         let started = field!(state, RankState, starts) + 8 * u64::from(arch::thread());
@@ -36,7 +21,12 @@ pub unsafe fn gate(_: Comm, seats: Seats, blocks: u32) {
             let epoch = arch::read_8(field!(state, RankState, stops)) + 1;
             let poll = || arch::load_u64(started, Order::Relaxed, Scope::Gpu);
             // A failure is on record, and ends the user's kernel too.
-            let _ = watch(state).wait(Waiting::new(Operation::Start, None, 0), epoch, 64, poll);
+            let _ = Watch::new(state, handle_of(comm).limit).wait(
+                Waiting::new(Operation::Start, None, 0),
+                epoch,
+                64,
+                poll,
+            );
         }
     }
 }
@@ -49,8 +39,13 @@ pub unsafe fn finish(_: Comm, seats: Seats, counted: u32) {
     // SAFETY: the launch holds its seats' states, and so their mailboxes and lanes, whose array
     // is padded with zeros to 16 bytes.
     unsafe {
-        let (watch, mailbox) =
-            (watch(state), arch::read_8(field!(state, RankState, settings.0.mailbox)));
+        let (watch, mailbox) = (
+            Watch::new(
+                state,
+                bytemuck::cast(arch::read_8(field!(state, RankState, settings.0.limit))),
+            ),
+            arch::read_8(field!(state, RankState, settings.0.mailbox)),
+        );
         let (lanes, counts) = (
             arch::read_4(field!(state, RankState, settings.0.lanes)),
             arch::read_8(field!(state, RankState, settings.0.issued)),

@@ -7,11 +7,11 @@ use outrigger_shared::field;
 use outrigger_shared::state::CopyTable;
 
 /// Each lane has this many 16-byte loads in flight.
-const VECTORS: usize = 8;
+const VECTORS: u32 = 8;
 const ROW: u32 = 32 * 16;
-const PIECE: u32 = VECTORS as u32 * ROW;
+const PIECE: u32 = VECTORS * ROW;
 /// A copy of at most this many accesses is made by its command's own thread.
-const TINY_ACCESSES: usize = 8;
+const TINY_ACCESSES: u32 = 8;
 
 /// The widest access, of 8, 4 or 1 bytes, that suits both ends and the length.
 #[inline(always)]
@@ -29,7 +29,7 @@ fn unit(command: Command) -> u32 {
 /// How many pieces a copy is cut into; none if it is tiny.
 #[inline(always)]
 pub fn pieces(command: Command) -> u32 {
-    if command.length() <= TINY_ACCESSES as u32 * unit(command) {
+    if command.length() <= TINY_ACCESSES * unit(command) {
         0
     } else {
         command.length().div_ceil(PIECE)
@@ -37,23 +37,23 @@ pub fn pieces(command: Command) -> u32 {
 }
 
 /// Copies the accesses numbered below `count`, with every load issued before the first store.
+/// It is unrolled by hand, because a loop would keep the values in local memory.
 #[inline(always)]
-fn in_flight<T: Copy + Default, const N: usize>(
+fn in_flight<T: Copy + Default, const N: u32>(
     count: u32,
     read: impl Fn(u64) -> T,
     write: impl Fn(u64, T),
 ) {
-    let mut values = [T::default(); N];
-    for (index, value) in (0..).zip(&mut values) {
-        if index < count {
-            *value = read(index.into());
-        }
+    macro_rules! unrolled {
+        ($($index:literal)*) => {
+            let values = [$(if N > $index && count > $index { read($index) } else { T::default() }),*];
+            $(if N > $index && count > $index {
+                write($index, values[$index]);
+            })*
+        };
     }
-    for (index, value) in (0..).zip(values) {
-        if index < count {
-            write(index.into(), value);
-        }
-    }
+    const { assert!(N <= 8) };
+    unrolled!(0 1 2 3 4 5 6 7);
 }
 
 #[inline(always)]

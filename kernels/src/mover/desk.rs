@@ -3,6 +3,7 @@
 use outrigger_device::internal::arch::{self, Scope};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use outrigger_shared::field;
+use outrigger_shared::handle::MOST_SEATS;
 use outrigger_shared::state::{CopyTable, RankState};
 
 /// Warps that poll the ring. With two, one read is always on its way to the host.
@@ -29,6 +30,8 @@ pub struct DeskLayout {
     pub scratch: [u64; 3],
     /// Each warp's totals for a wide batch.
     pub totals: [u64; 32],
+    /// A copy of the launch's seats that can be indexed.
+    pub states: [u64; MOST_SEATS],
 }
 
 /// The address of a [`DeskLayout`].
@@ -49,6 +52,11 @@ impl Desk {
     #[inline(always)]
     pub fn found(self, scout: u32) -> u64 {
         field!(self.0, DeskLayout, found) + 8 * u64::from(scout)
+    }
+
+    #[inline(always)]
+    pub fn seat(self, seat: u32) -> u64 {
+        field!(self.0, DeskLayout, states) + 8 * u64::from(seat)
     }
 
     /// The calling lane's slot in a scout's inbox.

@@ -65,13 +65,16 @@ pub unsafe fn lead(seats: &Seats, seat: u32, desk: Desk, duty: impl FnOnce() -> 
     let thread = arch::thread();
     // SAFETY: see the mover's doc.
     unsafe {
+        if thread < 32 {
+            arch::write_8(desk.seat(thread), seats.state(thread));
+        }
         if thread < SCOUTS {
             arch::write_8(desk.found(thread), scout::PAUSE);
             arch::write_8(desk.cursor(), scout::PAUSE);
         }
         arch::sync_block();
         if thread >= workers() {
-            scout::scout(seats, seat, desk, (thread - workers()) / 32);
+            scout::scout(seat, desk, (thread - workers()) / 32);
         } else if thread >= 32 {
             follow(desk);
         } else {
@@ -105,13 +108,12 @@ unsafe fn follow(desk: Desk) {
 /// Serves the own seat, and in its idle moments each guest, whose own mover might find no room.
 #[inline(always)]
 unsafe fn conduct(seats: &Seats, own_seat: u32, desk: Desk, own_duty: Duty) {
-    let own_state = seats.state(own_seat);
     let mut turn = 0;
     // SAFETY: see the mover's doc.
     unsafe {
         loop {
             let seat = if turn == 0 { own_seat } else { seats.own + turn - 1 };
-            let state = if turn == 0 { own_state } else { seats.state(seat) };
+            let state = arch::read_8(desk.seat(seat));
             let duty = if turn == 0 {
                 own_duty
             } else {
@@ -124,7 +126,9 @@ unsafe fn conduct(seats: &Seats, own_seat: u32, desk: Desk, own_duty: Duty) {
                     return_lease(ring, position);
                 }
             }
-            if seats.guests == 0 || decide(|| own_duty.is_over(own_state).into()) != 0 {
+            if seats.guests == 0
+                || decide(|| own_duty.is_over(arch::read_8(desk.seat(own_seat))).into()) != 0
+            {
                 return;
             }
             turn = if turn == seats.guests { 0 } else { turn + 1 };

@@ -5,7 +5,6 @@ use outrigger_device::Limit;
 use outrigger_device::internal::Watch;
 use outrigger_device::internal::arch::{self, Order, Scope, fence};
 use outrigger_shared::field;
-use outrigger_shared::handle::Seats;
 
 /// Cursors that name no position.
 pub const PAUSE: u64 = 0;
@@ -46,14 +45,14 @@ unsafe fn next_cursor(desk: Desk, answered: u64) -> u64 {
 }
 
 #[inline(always)]
-pub unsafe fn scout(seats: &Seats, own_seat: u32, desk: Desk, scout: u32) {
+pub unsafe fn scout(own_seat: u32, desk: Desk, scout: u32) {
     let lane = arch::lane();
     if lane >= SCOUTED {
         return;
     }
     // SAFETY: see the mover's doc.
     unsafe {
-        let (mut seat, mut ring) = (own_seat, Ring::of(seats.state(own_seat)));
+        let (mut seat, mut ring) = (own_seat, Ring::of(arch::read_8(desk.seat(own_seat))));
         let (mut answered, mut polls) = (PAUSE, 0u32);
         loop {
             let [cursor] =
@@ -63,7 +62,7 @@ pub unsafe fn scout(seats: &Seats, own_seat: u32, desk: Desk, scout: u32) {
             }
             if cursor as u8 != seat as u8 {
                 seat = u32::from(cursor as u8);
-                ring = Ring::of(seats.state(seat));
+                ring = Ring::of(arch::read_8(desk.seat(seat)));
             }
             let position = (cursor >> 8) - 1 + u64::from(lane);
             let command = ring.read(position);

@@ -1,0 +1,215 @@
+//! The kernels round a launch: start the mover, wait until it is resident, run the user's kernels,
+//! drain, and stop it. As one graph, no other thread's blocking call can come between them.
+
+use super::gpu::Gpu;
+use super::graph::{Graphs, Node, Plan};
+use super::stream::RawStream;
+use crate::backend::call::{Call, Code, Grid, Parameters};
+use crate::error::{Error, Result};
+use crate::region::Location;
+use crate::seat::Seat;
+use outrigger_device::Kernel;
+use outrigger_kernels::{bracket, mover};
+use outrigger_shared::Limit;
+use outrigger_shared::handle::{CommHandle, MOST_SEATS};
+use std::time::Duration;
+
+const MOVER_THREADS: usize = 1024;
+
+/// One of Outrigger's own kernels. `rest` appends the parameters after the communicator.
+pub(super) fn node<P>(
+    gpu: &Gpu,
+    kernel: Kernel<P>,
+    grid: Grid,
+    comm: &CommHandle,
+    rest: impl FnOnce(Parameters) -> Parameters,
+) -> Result<Node> {
+    Ok(Node {
+        function: gpu.function(Code::of(kernel), grid)?.handle,
+        grid,
+        parameters: rest(Parameters::default().with(comm)),
+    })
+}
+
+/// The multiprocessors that the resident movers of `seats` take: one for each block, whose
+/// registers fill it.
+fn mover_multiprocessors<'a>(seats: impl IntoIterator<Item = &'a Seat>) -> u32 {
+    seats.into_iter().map(|seat| seat.mover_blocks).sum()
+}
+
+pub(super) fn resident_blocks(gpu: &Gpu, seat: &Seat, code: Code, grid: Grid) -> Result<usize> {
+    let sharing = seat.placement.sharing;
+    let free = gpu.multiprocessors.saturating_sub(seat.mover_blocks * sharing);
+    Ok((free * gpu.function(code, grid)?.per_multiprocessor / sharing) as usize)
+}
+
+/// Refuses blocks that must run together and cannot. `needs` has each rank's largest such call:
+/// its blocks, and how many of them a multiprocessor holds.
+fn check_residency(gpu: &Gpu, movers: u32, needs: &[(usize, u32)]) -> Result<()> {
+    let needed = needs.iter().map(|&(blocks, each)| blocks as f64 / f64::from(each)).sum::<f64>();
+    // Sums of fractions that are exactly whole must not round up.
+    let needed = ((needed - 1e-6).ceil() as u64).max(1);
+    if needed + u64::from(movers) <= gpu.multiprocessors.into() {
+        return Ok(());
+    }
+    let (ranks, blocks) = (needs.len(), needs.iter().map(|(blocks, _)| blocks).sum::<usize>());
+    Err(Error::NotResident(format!(
+        "{blocks} blocks of {ranks} rank(s) must run at once and need {needed} multiprocessors, their movers need {movers}, and {} has {}",
+        gpu.name, gpu.multiprocessors
+    )))
+}
+
+pub(super) struct Bracket<'a> {
+    pub gpu: &'a Gpu,
+    pub seats: Vec<&'a Seat>,
+    /// Each seat's kernels, in order.
+    users: Vec<Vec<Node>>,
+    /// A chained kernel is not complete until the mover before it is, so nothing could follow
+    /// it; and a kernel that is not ours might let the finish start early.
+    chainable: bool,
+}
+
+impl<'a> Bracket<'a> {
+    /// Takes the calls' parameters. The context must be current.
+    pub fn new(gpu: &'a Gpu, works: Vec<(&'a Seat, &mut [Call])>) -> Result<Self> {
+        Error::unless_within(
+            "communicators of one GPU in a group",
+            works.len() as u64,
+            MOST_SEATS as u64,
+        )?;
+        let (shared, mut needs) = (works.len() > 1, Vec::new());
+        let mut this = Self { gpu, seats: Vec::new(), users: Vec::new(), chainable: true };
+        for (seat, calls) in works {
+            this.chainable &=
+                matches!(calls, [Call { on_cpu: Some(_), .. }]) && seat.mover_blocks > 0;
+            let (mut nodes, mut largest) = (Vec::new(), (0, 1));
+            for Call { code, grid, parameters, .. } in calls {
+                let function = gpu.function(*code, *grid)?;
+                if (shared || grid.all_at_once)
+                    && grid.blocks * largest.1 as usize
+                        > largest.0 * function.per_multiprocessor as usize
+                {
+                    largest = (grid.blocks, function.per_multiprocessor);
+                }
+                nodes.push(Node {
+                    function: function.handle,
+                    grid: *grid,
+                    parameters: std::mem::take(parameters),
+                });
+            }
+            needs.push(largest);
+            this.seats.push(seat);
+            this.users.push(nodes);
+        }
+        check_residency(gpu, mover_multiprocessors(this.seats.iter().copied()), &needs)?;
+        Ok(this)
+    }
+
+    /// `counted`: the host will wait for this launch by its number.
+    pub fn plan(self, counted: bool) -> Result<Plan> {
+        let chained = self.chainable && *self.gpu.chains.lock() == Some(true);
+        let comm = self.seats[0].handle;
+        self.lay_out(&comm, chained, counted, u64::MAX)
+    }
+
+    fn lay_out(
+        self,
+        comm: &CommHandle,
+        chained: bool,
+        counted: bool,
+        longest: u64,
+    ) -> Result<Plan> {
+        let (gpu, mut plan) = (self.gpu, Plan { chained, ..Plan::default() });
+        let others = gpu.live_seats();
+        let is_guest = |other: &&Seat| {
+            other.has_remote
+                && other.mover_blocks > 0
+                && self.seats.iter().all(|own| !std::ptr::eq(*own, *other))
+        };
+        let guests = || others.iter().map(|other| &**other).filter(is_guest).filter(|_| counted);
+        // Seats with as many mover blocks share one launch of the mover, and one gate.
+        let mut starts = vec![None; self.seats.len()];
+        for first in 0..self.seats.len() {
+            let blocks = self.seats[first].mover_blocks;
+            if blocks == 0 || starts[first].is_some() {
+                continue;
+            }
+            let alike =
+                || (0..self.seats.len()).filter(|&index| self.seats[index].mover_blocks == blocks);
+            let seats = Seat::list(alike().map(|index| self.seats[index]), guests());
+            let grid = Grid::new((seats.own * blocks) as usize, MOVER_THREADS);
+            // SAFETY: the launch holds the seats that it lists.
+            let (mover, gate) = unsafe { (mover::mover(), bracket::gate()) };
+            let mut start = plan.add(
+                node(gpu, mover, grid, comm, |it| it.with(&seats).with(&blocks).with(&longest))?,
+                [],
+            );
+            if !chained {
+                start = plan.add(
+                    node(gpu, gate, Grid::new(seats.own as usize, 32), comm, |it| {
+                        it.with(&seats).with(&blocks)
+                    })?,
+                    [],
+                );
+            }
+            alike().for_each(|index| starts[index] = Some(start));
+        }
+        let mut lasts = Vec::new();
+        for (users, start) in self.users.into_iter().zip(starts) {
+            lasts
+                .extend(users.into_iter().fold(start, |before, user| Some(plan.add(user, before))));
+        }
+        let (seats, grid) =
+            (Seat::list(self.seats.iter().copied(), []), Grid::new(self.seats.len(), 32));
+        // SAFETY: as above.
+        plan.add(
+            node(gpu, unsafe { bracket::finish() }, grid, comm, |it| {
+                it.with(&seats).with(&u32::from(counted))
+            })?,
+            lasts,
+        );
+        Ok(plan)
+    }
+}
+
+/// CUDA promises in neither form that a mover and a kernel run at once, so try it, once for each GPU.
+pub(super) fn test_overlap(gpu: &'static Gpu, seat: &Seat, stream: RawStream) -> Result<()> {
+    let mut chains = gpu.chains.lock();
+    if chains.is_some() {
+        return Ok(());
+    }
+    let (_current, found) = (gpu.enter()?, gpu.allocate(4, Location::Gpu)?);
+    let comm = CommHandle {
+        limit: Limit::time(Duration::from_nanos(bracket::OVERLAP_NANOS)),
+        ..seat.handle
+    };
+    let overlaps = |chained| -> Result<bool> {
+        let detect = node(gpu, bracket::detect_overlap(), Grid::new(1, 1), &comm, |it| {
+            it.with(&[found.address, 1])
+        })?;
+        let bracket =
+            Bracket { gpu, seats: vec![seat], users: vec![vec![detect]], chainable: chained };
+        let (mut graphs, mut answer) = (Graphs::default(), 0u32);
+        // SAFETY: the seat and the word outlive the launch, which ends here.
+        unsafe {
+            graphs.prepare(
+                gpu.context,
+                bracket.lay_out(&comm, chained, false, bracket::OVERLAP_NANOS)?,
+            )?;
+            graphs.launch(stream)?;
+            stream.synchronize()?;
+            gpu.copy_now(&raw mut answer as u64, found.address, 4)?;
+        }
+        Ok(answer != 0)
+    };
+    if !overlaps(false)? {
+        return Err(Error::Unavailable(format!(
+            "{} does not run two kernels at once, which the resident mover needs; a profiler, a debugger, CUDA_LAUNCH_BLOCKING or \
+             CUDA_DEVICE_MAX_CONNECTIONS=1 can cause that, and the driver mover does not need it",
+            gpu.name
+        )));
+    }
+    *chains = Some(gpu.can_chain && overlaps(true).unwrap_or(false));
+    tracing::debug!(gpu = gpu.name, chained = *chains, "movers overlap with kernels");
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! Memory that kernels use, as the host sees it.
+
+use crate::error::{Error, Result};
+use crate::member::Member;
+use crate::region::{Location, Region};
+use bytemuck::Pod;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+/// An array for kernels, which get it as a [`Memory`](crate::device::Memory). Peers cannot name it:
+/// for that, see [`Window`](crate::Window).
+///
+/// Kernels may write it at any time, so the host gets copies of its elements, never references. A
+/// clone or a slice shares the memory, which is freed when the last of them, and every launch and
+/// captured graph that uses it, is gone.
+#[derive(Clone)]
+pub struct Buffer<T> {
+    pub(crate) region: Arc<Region>,
+    pub(crate) address: u64,
+    len: usize,
+    element: PhantomData<T>,
+    // Last, so that the region is dropped before the tidying.
+    pub(crate) owner: Owner,
+}
+
+/// Frees, when it is dropped, whatever has just lost its last holder.
+#[derive(Clone)]
+pub(crate) struct Owner(pub Arc<Member>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.tidy();
+    }
+}
+
+/// The size of `len` elements, if memory can hold them.
+pub(crate) fn bytes_of<T>(len: usize) -> Result<u64> {
+    const {
+        assert!(
+            size_of::<T>() > 0 && align_of::<T>() <= 256,
+            "an element has at least 1 byte, aligned to at most 256"
+        )
+    };
+    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes < 1 << 47);
+    bytes.map(|bytes| bytes as u64).ok_or_else(|| {
+        Error::Invalid(format!("{len} elements of {} bytes do not fit in memory", size_of::<T>()))
+    })
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn new(member: Arc<Member>, region: Region) -> Self {
+        let (address, len) = (region.address, region.bytes as usize / size_of::<T>());
+        Self { region: Arc::new(region), address, len, element: PhantomData, owner: Owner(member) }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the memory lives.
+    pub fn location(&self) -> Location {
+        self.region.location
+    }
+
+    /// The first element's address, for other CUDA code.
+    pub fn as_ptr(&self) -> *mut T {
+        self.address as *mut T
+    }
+
+    fn address_of(&self, offset: usize, len: usize) -> Result<u64> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.len => Ok(self.address + (offset * size_of::<T>()) as u64),
+            _ => Err(Error::Invalid(format!(
+                "{len} elements from offset {offset} are out of range for {} elements",
+                self.len
+            ))),
+        }
+    }
+
+    /// The elements in `range`, sharing this buffer's memory.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        let len = end
+            .checked_sub(start)
+            .ok_or_else(|| Error::Invalid(format!("the range {start}..{end} runs backwards")))?;
+        Ok(Self { address: self.address_of(start, len)?, len, ..self.clone() })
+    }
+
+    /// Waits for the communicator's launches, then copies elements out, from `offset` on.
+    /// Fails if the communicator has faulted.
+    pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        self.owner.0.synchronize()?;
+        self.read_now(offset, into)
+    }
+
+    /// Waits for the communicator's launches, then copies elements in, from `offset` on.
+    /// Fails if the communicator has faulted.
+    pub fn write(&self, offset: usize, from: &[T]) -> Result<()> {
+        self.owner.0.synchronize()?;
+        self.write_now(offset, from)
+    }
+
+    /// [`Self::read`] of every element.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut elements = vec![T::zeroed(); self.len];
+        self.read(0, &mut elements).map(|()| elements)
+    }
+
+    /// Copies elements out without waiting: while a kernel runs, or after a fault.
+    pub fn read_now(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        let address = self.address_of(offset, into.len())?;
+        // SAFETY: the range is inside the region, which `self` holds.
+        unsafe {
+            self.owner.0.device.read(address, self.location(), bytemuck::cast_slice_mut(into))
+        }
+    }
+
+    /// Copies elements in without waiting: while a kernel runs, or after a fault.
+    pub fn write_now(&self, offset: usize, from: &[T]) -> Result<()> {
+        let address = self.address_of(offset, from.len())?;
+        // SAFETY: the range is inside the region, which `self` holds.
+        unsafe { self.owner.0.device.write(address, self.location(), bytemuck::cast_slice(from)) }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("len", &self.len)
+            .field("location", &self.region.location)
+            .finish()
+    }
+}

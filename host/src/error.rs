@@ -1,0 +1,86 @@
+//! What can go wrong on the host.
+
+use crate::fault::Report;
+use outrigger_shared::Fault;
+use std::fmt::Display;
+use std::sync::Arc;
+
+/// The result of a call on the host.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The communicator has faulted, for good. A new one works.
+    #[error("{0}")]
+    Fault(Arc<Report>),
+    /// A setting, from the builder or from its variable, has a bad value.
+    #[error("{name}: {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The builder's method, or the variable.
+        name: &'static str,
+        /// What is wrong with the value.
+        problem: String,
+    },
+    /// A call's arguments are wrong, or it came at the wrong time.
+    #[error("{0}")]
+    Invalid(String),
+    /// More was asked for than a stated limit allows.
+    #[error("too many {what}: {asked}, and the limit is {limit}")]
+    #[non_exhaustive]
+    Limit {
+        /// What was counted.
+        what: &'static str,
+        /// How many were asked for.
+        asked: u64,
+        /// How many there may be.
+        limit: u64,
+    },
+    /// Blocks that must run at the same time do not fit on the GPU.
+    #[error("{0}")]
+    NotResident(String),
+    /// This build or this machine lacks something.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A call to the CUDA driver failed.
+    #[error("{call} failed: {message} (CUDA error {code})")]
+    #[non_exhaustive]
+    Cuda {
+        /// The driver's function.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: u32,
+        /// The driver's words for that.
+        message: String,
+    },
+    /// A call to the operating system failed.
+    #[error("{0}")]
+    System(String),
+}
+
+impl Error {
+    /// The communicator's fault, if that is what this is.
+    pub fn fault(&self) -> Option<Fault> {
+        match self {
+            Self::Fault(report) => Some(report.fault()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn system(doing: impl Display, cause: impl Display) -> Self {
+        Self::System(format!("cannot {doing}: {cause}"))
+    }
+
+    pub(crate) fn unless_within(what: &'static str, asked: u64, limit: u64) -> Result<()> {
+        if asked <= limit { Ok(()) } else { Err(Self::Limit { what, asked, limit }) }
+    }
+}
+
+/// The message, because this is what `unwrap` and a failing `main` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Display::fmt(self, f)
+    }
+}

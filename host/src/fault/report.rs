@@ -1,0 +1,147 @@
+//! A fault, in words.
+
+use outrigger_shared::state::Note;
+use outrigger_shared::{Cause, Fault, Operation, Rank};
+use std::fmt;
+
+/// A fault, and what whoever found it could add.
+#[derive(Clone, Debug)]
+pub(crate) struct Finding {
+    pub fault: Fault,
+    pub detail: String,
+}
+
+impl Finding {
+    pub fn new(
+        cause: Cause,
+        operation: Operation,
+        rank: Rank,
+        peer: Option<Rank>,
+        detail: impl Into<String>,
+    ) -> Self {
+        Self { fault: Fault::new(cause, operation, rank, peer), detail: detail.into() }
+    }
+
+    /// What a kernel's thread wrote down when it raised `fault`.
+    pub fn of_note(fault: Fault, note: Note) -> Self {
+        let waiter @ Waiter { block, thread, id, wanted, seen, .. } = Waiter::new(fault, note);
+        let what = match fault.cause() {
+            Cause::Timeout => return Self { fault, detail: waiter.to_string() },
+            Cause::Panic => format!(", at line {id}"),
+            Cause::Aborted => format!(", with code {id}"),
+            Cause::Mismatch => format!(", with code {id}: {wanted} here, {seen} there"),
+            Cause::BadPeer if fault.operation() == Operation::Barrier && seen == 0 => ", whose rank is not in the team".into(),
+            Cause::TooLarge => ": a trigger holds offsets and sizes below 4 GiB, a GFD sizes below 2^57, a raw message 127 bits".into(),
+            _ => format!(" named number {seen}, and there are {wanted}"),
+        };
+        Self { fault, detail: format!("block {block}, thread {thread}{what}") }
+    }
+}
+
+/// A thread whose wait a fault ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Waiter {
+    /// Its rank.
+    pub rank: Rank,
+    /// Its block.
+    pub block: u32,
+    /// Its index in the block.
+    pub thread: u32,
+    /// The kind of wait.
+    pub operation: Operation,
+    /// The peer that it waited for, if it was one in particular.
+    pub peer: Option<Rank>,
+    /// The GIN context, if the wait had one.
+    pub context: u32,
+    /// The signal, counter or channel, if the wait had one.
+    pub id: u32,
+    /// The count that it waited for.
+    pub wanted: u64,
+    /// The count that it last saw.
+    pub seen: u64,
+}
+
+impl Waiter {
+    pub(crate) fn new(fault: Fault, note: Note) -> Self {
+        Self {
+            rank: fault.rank(),
+            block: (note.thread >> 32) as u32,
+            thread: note.thread as u32,
+            operation: fault.operation(),
+            peer: fault.peer(),
+            context: (note.id >> 32) as u32,
+            id: note.id as u32,
+            wanted: note.wanted,
+            seen: note.seen,
+        }
+    }
+}
+
+impl fmt::Display for Waiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, block, thread, context, id, wanted, seen, .. } = self;
+        match self.operation {
+            Operation::Start | Operation::Drain => write!(f, "rank {rank} waited for ")?,
+            _ => write!(f, "rank {rank}, block {block}, thread {thread} waited for ")?,
+        }
+        match self.operation {
+            Operation::WaitSignal => write!(f, "signal {id} of context {context}"),
+            Operation::WaitCounter => write!(f, "counter {id} of context {context}"),
+            Operation::WaitSemaphore => write!(f, "the semaphore of channel {id}"),
+            Operation::WaitCredit => f.write_str("credit"),
+            Operation::Flush => f.write_str("a flush"),
+            Operation::Barrier => write!(f, "a barrier on context {context}"),
+            Operation::Sync => f.write_str("the FIFO's handler"),
+            Operation::Start => f.write_str("its mover to start"),
+            Operation::Drain => f.write_str("the launch's operations to let go of their sources"),
+            _ => return f.write_str("a condition of its own"),
+        }?;
+        if let Some(peer) = self.peer {
+            write!(f, " with rank {peer}")?;
+        }
+        write!(f, ": wanted {wanted}, saw {seen}")
+    }
+}
+
+/// All that a rank knows of its communicator's fault. It prints as one line for the fault, and one
+/// for each other waiter, each busy queue and each likely reason.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub(crate) finding: Finding,
+    pub(crate) waiters: Vec<Waiter>,
+    pub(crate) remarks: Vec<String>,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Report {
+    /// The fault, as kernels saw it.
+    pub fn fault(&self) -> Fault {
+        self.finding.fault
+    }
+
+    /// For each rank of this process, the first thread that timed out or that the fault interrupted.
+    pub fn waiters(&self) -> &[Waiter] {
+        &self.waiters
+    }
+
+    /// The CPU back end's seed, if it had one.
+    pub fn seed(&self) -> Option<u64> {
+        self.seed
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Finding { fault, detail } = &self.finding;
+        write!(f, "{fault}")?;
+        if !detail.is_empty() {
+            write!(f, " ({detail})")?;
+        }
+        let others = self.waiters.iter().map(Waiter::to_string).filter(|waiter| waiter != detail);
+        for line in others.chain(self.remarks.iter().cloned()) {
+            write!(f, "\n  {line}")?;
+        }
+        self.seed.map_or(Ok(()), |seed| write!(f, "\n  repeat this run with OUTRIGGER_SEED={seed}"))
+    }
+}

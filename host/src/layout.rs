@@ -1,0 +1,214 @@
+//! Where a rank's words lie in its two allocations: the control block, in GPU memory, and the
+//! pinned block. Ranks with the same settings have the same layout.
+
+use crate::settings::{Mover, Settings};
+use outrigger_shared::command::{Command, RING_SLOTS};
+use outrigger_shared::handle::{CommHandle, FifoHandle};
+use outrigger_shared::state::{self, Mailbox, RankState};
+use outrigger_shared::{Gfd, GinContext, ProxyTrigger, Rank, field};
+
+/// Window slots: those that a trigger can name, and one for the collectives.
+pub(crate) const WINDOW_SLOTS: usize = ProxyTrigger::WINDOWS as usize + 1;
+/// The collectives have a context of their own, after the user's, with this many signals and counters.
+const COLLECTIVE_SIGNALS: u32 = 256;
+const COLLECTIVE_COUNTERS: u32 = 64;
+/// A channel's credit covers whole warps, and enough of them to hide a trip through the mover.
+const CHANNEL_CREDITS: std::ops::RangeInclusive<u32> = 1024..=16384;
+
+/// Offsets in bytes. The signal words, which peers write, start the control block.
+#[derive(Clone)]
+pub(crate) struct Layout {
+    settings: Settings,
+    pub signal_bytes: u64,
+    pub state: u64,
+    shadows: u64,
+    counters: u64,
+    pub issued: u64,
+    pub completed: u64,
+    neighbours: u64,
+    pub gin_contexts: u64,
+    window_tables: u64,
+    pub control_bytes: u64,
+    /// In the pinned block, which the mailbox starts.
+    pub commands: u64,
+    pub triggers: u64,
+    pub queues: u64,
+    pub pinned_bytes: u64,
+}
+
+/// Hands out offsets, each on a cache line of its own.
+struct Cursor(u64);
+
+impl Cursor {
+    fn take(&mut self, count: u32, size: usize) -> u64 {
+        let start = self.0;
+        self.0 = (start + u64::from(count) * size as u64).next_multiple_of(128);
+        start
+    }
+}
+
+/// A context's signals and counters. Its barriers' signals follow the others.
+pub(crate) struct ContextWords {
+    pub first_signal: u32,
+    pub signals: u32,
+    pub first_counter: u32,
+    pub counters: u32,
+}
+
+impl Layout {
+    pub fn new(settings: &Settings) -> Self {
+        let Settings { ranks, contexts, channels, .. } = *settings;
+        let (queues, semaphores) = ((contexts + 1) * ranks, channels * ranks);
+        let signal_words = contexts * settings.signals + COLLECTIVE_SIGNALS + queues + semaphores;
+        let (mut control, mut pinned) = (Cursor(0), Cursor(size_of::<Mailbox>() as u64));
+        control.take(signal_words, 8);
+        Self {
+            settings: settings.clone(),
+            signal_bytes: 8 * u64::from(signal_words),
+            state: control.take(1, size_of::<RankState>()),
+            shadows: control.take(signal_words, 8),
+            counters: control.take(contexts * settings.counters + COLLECTIVE_COUNTERS, 8),
+            issued: control.take(queues + semaphores, 4),
+            completed: control.take(queues + semaphores, 4),
+            neighbours: control.take(ranks, 4),
+            gin_contexts: control.take(contexts, size_of::<GinContext>()),
+            window_tables: control.take(WINDOW_SLOTS as u32 * ranks, 16),
+            control_bytes: control.0,
+            commands: pinned.take(RING_SLOTS as u32, size_of::<Command>()),
+            triggers: pinned.take(settings.fifo_depth, size_of::<ProxyTrigger>()),
+            queues: pinned.take(queues, settings.queue_depth as usize * size_of::<Gfd>()),
+            pinned_bytes: pinned.0,
+        }
+    }
+
+    /// The number of GFD queues, which is also the lane of the first port channel.
+    pub fn first_channel(&self) -> u32 {
+        (self.settings.contexts + 1) * self.settings.ranks
+    }
+
+    pub fn lanes(&self) -> u32 {
+        self.first_channel() + self.settings.channels * self.settings.ranks
+    }
+
+    pub fn channel_credit(&self) -> u32 {
+        self.settings.fifo_depth.clamp(*CHANNEL_CREDITS.start(), *CHANNEL_CREDITS.end())
+    }
+
+    pub fn context(&self, context: u32) -> ContextWords {
+        let Settings { ranks, contexts, signals, counters, .. } = self.settings;
+        let (own_signals, own_counters) = if context < contexts {
+            (signals, counters)
+        } else {
+            (COLLECTIVE_SIGNALS, COLLECTIVE_COUNTERS)
+        };
+        ContextWords {
+            first_signal: context * (signals + ranks),
+            signals: own_signals,
+            first_counter: context * counters,
+            counters: own_counters,
+        }
+    }
+
+    pub fn first_semaphore(&self) -> u32 {
+        self.context(self.settings.contexts).first_signal + COLLECTIVE_SIGNALS + self.settings.ranks
+    }
+
+    pub fn counter(&self, index: u32) -> u64 {
+        self.counters + 8 * u64::from(index)
+    }
+
+    /// The table of every rank's part of the window in `slot`.
+    pub fn window_table(&self, slot: usize) -> u64 {
+        self.window_tables + 16 * slot as u64 * u64::from(self.settings.ranks)
+    }
+
+    /// What a kernel gets, so that it sees `contexts` from `first_context` on.
+    pub fn handle(
+        &self,
+        rank: Rank,
+        neighbours: usize,
+        [control, pinned]: [u64; 2],
+        first_context: u32,
+        contexts: u32,
+    ) -> CommHandle {
+        let (settings, words) = (&self.settings, self.context(first_context));
+        let first_lane = first_context * settings.ranks;
+        let state = control + self.state;
+        CommHandle {
+            state,
+            limit: settings.timeout,
+            fifo: FifoHandle {
+                slots: pinned + self.triggers,
+                size: settings.fifo_depth.into(),
+                state: field!(state, RankState, fifo),
+                tail: field!(pinned, Mailbox, tail),
+            },
+            queues: pinned
+                + self.queues
+                + u64::from(first_lane) * u64::from(settings.queue_depth) * size_of::<Gfd>() as u64,
+            issued: control + self.issued + 4 * u64::from(first_lane),
+            completed: control + self.completed + 4 * u64::from(first_lane),
+            signal_words: control + 8 * u64::from(words.first_signal),
+            shadow_words: control + self.shadows + 8 * u64::from(words.first_signal),
+            counter_words: control + self.counter(words.first_counter),
+            neighbours: control + self.neighbours,
+            neighbour_count: neighbours as u32,
+            rank: rank.0,
+            ranks: settings.ranks,
+            contexts,
+            signals: words.signals,
+            counters: words.counters,
+            queue_size: settings.queue_depth,
+            channels: if first_context == 0 { settings.channels } else { 0 },
+            channel_credit: self.channel_credit(),
+            first_channel: self.first_channel() - first_lane,
+            first_semaphore: self.first_semaphore() - words.first_signal,
+            release_to_system: (settings.mover == Mover::Driver).into(),
+        }
+    }
+
+    /// The first contents of the control block, from [`Self::state`] to the window tables. Nothing
+    /// else needs any but zeros.
+    pub fn image(
+        &self,
+        handle: &CommHandle,
+        fixed: state::Settings,
+        neighbours: &[Rank],
+    ) -> Vec<u8> {
+        let mut image = vec![0; (self.window_tables - self.state) as usize];
+        let mut write = |offset: u64, bytes: &[u8]| {
+            image[(offset - self.state) as usize..][..bytes.len()].copy_from_slice(bytes)
+        };
+        let (start, lanes) = (self.settings.counts_start_at, self.lanes());
+        write(field!(self.state, RankState, settings), bytemuck::bytes_of(&fixed));
+        write(field!(self.state, RankState, fifo.head), &start.to_le_bytes());
+        write(field!(self.state, RankState, fifo.replica), &start.to_le_bytes());
+        write(
+            field!(self.state, RankState, settled),
+            &(start as u32).wrapping_mul(lanes).to_le_bytes(),
+        );
+        for counts in [self.issued, self.completed] {
+            write(counts, bytemuck::cast_slice(&vec![start as u32; lanes as usize]));
+        }
+        write(
+            self.counters,
+            bytemuck::cast_slice(&vec![start; (handle.contexts * handle.counters) as usize]),
+        );
+        write(self.neighbours, bytemuck::cast_slice(neighbours));
+        let contexts = (0..handle.contexts).map(|context| {
+            let (lane, words) = (u64::from(context * handle.ranks), self.context(context));
+            GinContext {
+                nranks: handle.ranks as i32,
+                queue_size: handle.queue_size,
+                queues: handle.queues
+                    + lane * u64::from(handle.queue_size) * size_of::<Gfd>() as u64,
+                pis: handle.issued + 4 * lane,
+                cis: handle.completed + 4 * lane,
+                counters: handle.counter_words + 8 * u64::from(words.first_counter),
+                signals: handle.signal_words + 8 * u64::from(words.first_signal),
+            }
+        });
+        write(self.gin_contexts, bytemuck::cast_slice(&contexts.collect::<Vec<_>>()));
+        image
+    }
+}

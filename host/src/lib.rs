@@ -1,0 +1,82 @@
+//! GPU-initiated communication: the host's side.
+//!
+//! A kernel, written with [`device`], pushes descriptors into queues. Each [`Communicator`] has a
+//! proxy thread that checks them and has the data moved. It makes no CUDA call, so no other
+//! thread's call can block it, and every wait is bounded: a launch ends, or fails with a
+//! [`Report`] of who waited for what.
+//!
+//! ```
+//! use outrigger::{Communicator, Grid};
+//! use outrigger_device::{Block, Comm, Fault, Signal, Window, kernel};
+//!
+//! #[kernel]
+//! fn shift(comm: Comm, from: Window<u32>, to: Window<u32>) -> Result<(), Fault> {
+//!     let gin = comm.gin(0).by(Block);
+//!     gin.put(comm.next(), to.at(0), from.all()).signal(Signal(0)).post()?;
+//!     gin.wait_next(Signal(0), 1)
+//! }
+//!
+//! # fn main() -> outrigger::Result<()> {
+//! let comms = Communicator::builder().backend(outrigger::Backend::Cpu).local(2)?;
+//! let mut received = Vec::new();
+//! outrigger::group(|| {
+//!     for comm in &comms {
+//!         let (from, to) = (comm.window::<u32>(3)?, comm.window::<u32>(3)?);
+//!         from.write(0, &[comm.rank().0; 3])?;
+//!         comm.launch(shift, Grid::new(1, 64), (&from, &to))?;
+//!         received.push(to);
+//!     }
+//!     Ok(())
+//! })?;
+//! assert_eq!(received[0].to_vec()?, [1, 1, 1]);
+//! # Ok(()) }
+//! ```
+
+mod arguments;
+mod backend;
+mod backoff;
+mod buffer;
+mod builder;
+mod communicator;
+mod directory;
+mod error;
+mod fault;
+mod fifo;
+mod group;
+mod handler;
+mod helper;
+mod launch;
+mod layout;
+mod local_job;
+mod member;
+mod proxy;
+mod region;
+mod registry;
+mod ring;
+mod seat;
+mod settings;
+mod transport;
+mod window;
+
+pub use arguments::{Argument, Arguments};
+pub use backend::{Grid, Stream};
+pub use buffer::Buffer;
+pub use builder::Builder;
+pub use communicator::Communicator;
+pub use error::{Error, Result};
+pub use fault::{Report, Waiter};
+pub use fifo::Fifo;
+pub use group::{group, group_end, group_start};
+pub use launch::{ExternalKernel, Launch};
+pub use outrigger_device as device;
+pub use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger, Rank};
+pub use proxy::Stats;
+pub use region::Location;
+pub use settings::{Backend, Mover, Transport};
+pub use window::Window;
+
+/// For Outrigger's command line, which is released together with this crate.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
+}

@@ -1,0 +1,317 @@
+//! One rank from its creation to its close: its seat, its windows, its engine and its threads.
+
+use crate::backend::{Device, Engine};
+use crate::backoff::Backoff;
+use crate::directory::{Directory, Peers};
+use crate::error::{Error, Result};
+use crate::fault::{Health, Report, Verdict};
+use crate::handler::Handler;
+use crate::helper;
+use crate::layout::Layout;
+use crate::proxy::{Proxy, SharedProxy};
+use crate::region::Location;
+use crate::registry::Registry;
+use crate::ring::Mailbox;
+use crate::seat::{Placement, Seat};
+use crate::settings::{Backend, Mover, Settings};
+use crate::transport::Remote;
+use outrigger_shared::{Cause, state};
+use parking_lot::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+const MOST_QUEUES_REPORTED: usize = 16;
+
+/// What ties a rank to the rest of its job.
+pub(crate) struct Links {
+    pub verdict: Arc<Verdict>,
+    pub directory: Arc<Directory>,
+    pub peers: Box<dyn Peers>,
+    pub remote: Option<Box<dyn Remote>>,
+}
+
+pub(crate) struct Member {
+    pub seat: Arc<Seat>,
+    pub device: Device,
+    pub engine: Arc<Engine>,
+    pub registry: Arc<Registry>,
+    pub fifos: Mutex<Vec<Weak<Handler>>>,
+    /// It was launched outside a group while it shared its GPU and process with other ranks.
+    pub launched_alone: AtomicBool,
+    closed: AtomicBool,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    // Last, so that it frees what the other fields held.
+    _collector: Collector,
+}
+
+struct Collector(Device);
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        self.0.collect();
+    }
+}
+
+fn build_seat(
+    mut settings: Settings,
+    placement: Placement,
+    device: &Device,
+    verdict: Arc<Verdict>,
+    remote: Option<Box<dyn Remote>>,
+) -> Result<Seat> {
+    settings.backend = device.backend();
+    settings.seed = settings.seed.filter(|_| settings.backend == Backend::Cpu);
+    let (layout, rank) = (Layout::new(&settings), placement.rank);
+    let mover_blocks = if settings.mover == Mover::Driver {
+        0
+    } else {
+        device.mover_blocks(&settings, placement.sharing)?
+    };
+    let control = Arc::new(device.allocate(layout.control_bytes, Location::Gpu)?);
+    let pinned = Arc::new(device.allocate(layout.pinned_bytes, Location::Host)?);
+    let handle_from = |first, count| {
+        layout.handle(
+            rank,
+            placement.neighbours.len(),
+            [control.address, pinned.address],
+            first,
+            count,
+        )
+    };
+    let (handle, collective_handle) =
+        (handle_from(0, settings.contexts), handle_from(settings.contexts, 1));
+    let fixed = state::Settings {
+        mailbox: pinned.address,
+        ring: pinned.address + layout.commands,
+        issued: handle.issued,
+        limit: settings.timeout,
+        lanes: layout.lanes(),
+        rank: rank.0,
+        far: (placement.sharing < settings.ranks || remote.is_some()).into(),
+        // About what the resident blocks copy in the time that the boost takes to start.
+        boost_above: 128 * mover_blocks,
+    };
+    // SAFETY: the image is part of the control block, which nothing else has yet.
+    unsafe {
+        device.write(
+            handle.state,
+            Location::Gpu,
+            &layout.image(&handle, fixed, &placement.neighbours),
+        )
+    }?;
+    let (health, has_remote) = (Health::new(rank, Mailbox::new(pinned), verdict), remote.is_some());
+    // SAFETY: both blocks are new, and the seat holds them for as long as it holds the proxy.
+    let proxy = SharedProxy::new(unsafe {
+        Proxy::new(&settings, &layout, &handle, health.clone(), remote)
+    });
+    let (launched, was_captured, commands) = (0.into(), false.into(), fixed.ring);
+    Ok(Seat {
+        settings,
+        placement,
+        layout,
+        handle,
+        collective_handle,
+        control,
+        commands,
+        health,
+        proxy,
+        mover_blocks,
+        has_remote,
+        launched,
+        was_captured,
+        starved: false.into(),
+    })
+}
+
+impl Member {
+    /// The caller must see to it that [`Self::close`] is called.
+    pub fn new(
+        settings: Settings,
+        placement: Placement,
+        device: Device,
+        links: Links,
+    ) -> Result<Arc<Self>> {
+        let seat = Arc::new(build_seat(settings, placement, &device, links.verdict, links.remote)?);
+        let engine = Arc::new(Engine::new(&device, seat.clone())?);
+        let registry = Registry::new(seat.clone(), device.clone(), links.directory, links.peers)?;
+        let (fifos, launched_alone, closed, threads) = Default::default();
+        let member = Arc::new(Self {
+            _collector: Collector(device.clone()),
+            seat,
+            device,
+            engine,
+            registry,
+            fifos,
+            launched_alone,
+            closed,
+            threads,
+        });
+        member.start_threads().inspect_err(|_| member.close())?;
+        let Settings { ranks, backend, mover, seed, .. } = member.seat.settings;
+        tracing::debug!(rank = member.seat.handle.rank, ranks, %backend, %mover, seed, "communicator created");
+        Ok(member)
+    }
+
+    fn start_threads(&self) -> Result<()> {
+        let spawn =
+            |name: &str, work: Box<dyn FnOnce() + Send>| {
+                let thread = thread::Builder::new()
+                    .name(format!("{name}-{}", self.seat.handle.rank))
+                    .spawn(work);
+                self.threads.lock().push(thread.map_err(|error| {
+                    Error::system(format_args!("start the {name} thread"), error)
+                })?);
+                Ok(())
+            };
+        let (seat, device) = (self.seat.clone(), self.device.clone());
+        spawn(
+            "proxy",
+            Box::new(move || {
+                device.move_thread_near();
+                seat.proxy.run(device.eagerness());
+            }),
+        )?;
+        if self.engine.can_boost()
+            || self.seat.has_remote
+            || self.seat.settings.mover == Mover::Driver
+        {
+            let (seat, engine, eager) =
+                (self.seat.clone(), self.engine.clone(), self.device.eagerness());
+            spawn("helper", Box::new(move || helper::run(&seat, &engine, eager)))?;
+        }
+        Ok(())
+    }
+
+    /// Fails once the communicator has faulted or closed.
+    pub fn check_usable(&self) -> Result<()> {
+        if !self.seat.health.is_over() {
+            return Ok(());
+        }
+        self.check().and(Err(Error::Invalid("the communicator is closed".into())))
+    }
+
+    /// The communicator's fault, with all that can be said of it now.
+    pub fn check(&self) -> Result<()> {
+        let Some(finding) = self.seat.health.finding() else { return Ok(()) };
+        let remarks =
+            if finding.fault.cause() == Cause::Timeout { self.explain_stall() } else { Vec::new() };
+        Err(Error::Fault(Arc::new(Report {
+            finding,
+            waiters: self.seat.health.waiters(),
+            remarks,
+            seed: self.seat.settings.seed,
+        })))
+    }
+
+    fn explain_stall(&self) -> Vec<String> {
+        let (seat, lanes) = (&self.seat, self.seat.layout.lanes() as usize);
+        let counts = |address| {
+            let mut counts = vec![0u32; lanes];
+            // SAFETY: the control block has a count for each lane there.
+            unsafe {
+                self.device.read(address, Location::Gpu, bytemuck::cast_slice_mut(&mut counts))
+            }
+            .map(|()| counts)
+        };
+        let mut lines = match (counts(seat.handle.issued), counts(seat.handle.completed)) {
+            (Ok(issued), Ok(completed)) => seat.proxy.lock().describe_busy(&issued, &completed),
+            _ => return Vec::new(),
+        };
+        let busy = lines.len();
+        lines.truncate(MOST_QUEUES_REPORTED);
+        match busy {
+            0 => lines.push(format!("all that rank {} posted has landed", seat.handle.rank)),
+            _ if busy > MOST_QUEUES_REPORTED => {
+                lines.push(format!("and {} more busy queues", busy - MOST_QUEUES_REPORTED))
+            }
+            _ => {}
+        }
+        if seat.settings.mover == Mover::Driver && seat.starved.load(Ordering::Relaxed) {
+            lines.push("the driver mover starved: its copies cannot run while a kernel fills the GPU or another thread's CUDA call blocks; the resident mover has neither limit".into());
+        }
+        if seat.settings.backend == Backend::Cuda && self.launched_alone.load(Ordering::Relaxed) {
+            lines.push("ranks that share a GPU were launched one by one, so a blocking call such as cudaFree may have come between them; launch them in one group".into());
+        }
+        lines
+    }
+
+    /// Waits for the launch numbered `ticket`, and for the handlers of what it pushed.
+    pub fn wait(&self, ticket: u64) -> Result<()> {
+        self.engine.wait(ticket);
+        self.after_launches()
+    }
+
+    /// Waits for all that is in the rank's stream.
+    pub fn synchronize(&self) -> Result<()> {
+        self.engine.synchronize()?;
+        self.after_launches()
+    }
+
+    fn after_launches(&self) -> Result<()> {
+        let fifos: Vec<_> = self.fifos.lock().iter().filter_map(Weak::upgrade).collect();
+        fifos.iter().try_for_each(|fifo| fifo.drain(&self.device))?;
+        self.tidy();
+        self.check()
+    }
+
+    /// Frees what nothing holds any more.
+    pub fn tidy(&self) {
+        self.engine.reap();
+
+        self.device.collect();
+    }
+
+    /// Waits until all that was launched has ended and landed.
+    pub fn drain(&self) -> Result<()> {
+        self.synchronize()?;
+        self.await_landing()
+    }
+
+    fn await_landing(&self) -> Result<()> {
+        let (start, mut backoff) = (Instant::now(), Backoff::new(Duration::ZERO));
+        while !self.seat.health.is_over() && !self.seat.proxy.lock().is_drained() {
+            if start.elapsed() > self.seat.settings.host_timeout() {
+                self.seat.health.fail(Cause::Timeout, "operations were still open at shutdown");
+            }
+            self.seat.proxy.nudge();
+            backoff.rest();
+        }
+        self.check()
+    }
+
+    /// Aborts what still runs, and ends the rank's threads. Its buffers stay readable.
+    pub fn close(&self) {
+        if self.closed.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (health, panicking) = (&self.seat.health, thread::panicking());
+        if let Some(seed) =
+            self.seat.settings.seed.filter(|_| panicking && self.seat.handle.rank == 0)
+        {
+            eprintln!("outrigger: repeat this run with OUTRIGGER_SEED={seed}");
+        }
+        if self.seat.is_busy() {
+            health.fail(Cause::Aborted, "the communicator was dropped while a launch was running");
+        }
+        if let Err(error) = self.engine.finish_launches().and_then(|()| self.await_landing()) {
+            tracing::debug!(%error, "the communicator closes after an error");
+        }
+        health.close();
+        self.seat.proxy.quit();
+        for thread in std::mem::take(&mut *self.threads.lock()) {
+            if thread.join().is_err() {
+                tracing::error!("one of the communicator's threads panicked");
+            }
+        }
+        self.engine.close();
+        self.registry.close();
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,148 @@
+//! The one place where a descriptor's claims are checked. It sees only the proxy's own copy.
+
+use super::lane::Lane;
+use crate::fault::Finding;
+use crate::transport::{Extent, Far, Near, Request, Signal, Transfer, Windows};
+use outrigger_shared::handle::WINDOW_SLOT_MASK;
+use outrigger_shared::{Action, Cause, GfdFields, Operation, Place, Rank, TriggerFields};
+
+/// Why a descriptor was refused. It is small, so that it costs the descriptors that pass nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Refusal(pub Cause);
+
+/// `BY_HANDLE`: windows are named by their whole handles, and not by their slots alone.
+#[inline(always)]
+fn find<const BY_HANDLE: bool>(
+    windows: &Windows,
+    place: Place,
+    peer: Rank,
+) -> Result<(&Extent, &Extent, u32), Refusal> {
+    let window = windows
+        .slot(place.window & WINDOW_SLOT_MASK)
+        .filter(|window| !BY_HANDLE || window.handle == place.window);
+    window
+        .and_then(|window| Some((&window.own, window.parts.get(peer.index())?, window.serial)))
+        .ok_or(Refusal(Cause::BadWindow))
+}
+
+#[inline(always)]
+fn transfer<const BY_HANDLE: bool>(
+    windows: &Windows,
+    peer: Rank,
+    action: Action,
+) -> Result<Transfer, Refusal> {
+    let near = |place: Place, bytes| {
+        let (own, ..) = find::<BY_HANDLE>(windows, place, peer)?;
+        let near = || Near { address: own.address + place.offset, location: own.location };
+        own.holds(place.offset, bytes).then(near).ok_or(Refusal(Cause::OutOfRange))
+    };
+    let far = |place: Place, bytes| {
+        let (_, part, serial) = find::<BY_HANDLE>(windows, place, peer)?;
+        let far = || Far {
+            serial,
+            offset: place.offset,
+            address: part.address + place.offset,
+            location: part.location,
+        };
+        part.holds(place.offset, bytes).then(far).ok_or(Refusal(Cause::OutOfRange))
+    };
+    Ok(match action {
+        Action::None => Transfer::None,
+        Action::Put { from, to, size } => {
+            Transfer::Put { from: near(from, size)?, to: far(to, size)?, bytes: size }
+        }
+        Action::Get { from, to, size } => {
+            Transfer::Get { from: far(from, size)?, to: near(to, size)?, bytes: size }
+        }
+        Action::Inline { to, value, size } => {
+            Transfer::Store { to: far(to, size)?, value, bytes: size }
+        }
+        Action::Add { to, operand } => match far(to, 8)? {
+            to if to.address.is_multiple_of(8) => Transfer::Add { to, operand: operand as u64 },
+            _ => return Err(Refusal(Cause::Misaligned)),
+        },
+    })
+}
+
+#[inline(always)]
+pub(super) fn trigger(
+    windows: &Windows,
+    lane: &Lane,
+    fields: TriggerFields,
+) -> Result<Request, Refusal> {
+    Ok(Request {
+        peer: lane.peer,
+        transfer: transfer::<false>(windows, lane.peer, fields.action)?,
+        signal: fields.signal.then_some(Signal {
+            offset: lane.signals,
+            amount: 1,
+            sole_writer: true,
+        }),
+        counter: None,
+        more: false,
+        concurrent: fields.concurrent,
+    })
+}
+
+#[inline(always)]
+pub(super) fn gfd(windows: &Windows, lane: &Lane, fields: GfdFields) -> Result<Request, Refusal> {
+    let signal = match fields.signal.map(|op| op.parts()) {
+        Some((id, _)) if u32::from(id) >= lane.signal_count => {
+            return Err(Refusal(Cause::BadSignal));
+        }
+        parts => parts.map(|(id, amount)| Signal {
+            offset: lane.signals + 8 * u64::from(id),
+            amount,
+            sole_writer: false,
+        }),
+    };
+    let counter = match fields.counter {
+        Some(id) if u32::from(id) >= lane.counter_count => return Err(Refusal(Cause::BadCounter)),
+        id => id.map(|id| lane.counters + 8 * u64::from(id)),
+    };
+    let transfer = transfer::<true>(windows, lane.peer, fields.action)?;
+    Ok(Request {
+        peer: lane.peer,
+        transfer,
+        signal,
+        counter,
+        more: fields.aggregate,
+        concurrent: fields.concurrent,
+    })
+}
+
+/// Says what a refused descriptor asked for, and what there is.
+#[cold]
+pub(super) fn explain(
+    Refusal(cause): Refusal,
+    windows: &Windows,
+    rank: Rank,
+    peer: Rank,
+    action: Action,
+) -> Finding {
+    let describe = |place: Place, owner: Rank| match find::<false>(windows, place, owner) {
+        Ok((_, part, serial)) if cause != Cause::BadWindow => {
+            format!(
+                "byte {} of rank {owner}'s window {serial}, which has {} bytes",
+                place.offset, part.bytes
+            )
+        }
+        _ => format!("window handle {:#x}", place.window),
+    };
+    let (operation, detail) = match action {
+        Action::None => (Operation::Signal, String::new()),
+        Action::Put { from, to, size } => (
+            Operation::Put,
+            format!("{size} bytes from {} to {}", describe(from, rank), describe(to, peer)),
+        ),
+        Action::Get { from, to, size } => (
+            Operation::Get,
+            format!("{size} bytes from {} to {}", describe(from, peer), describe(to, rank)),
+        ),
+        Action::Inline { to, size, .. } => {
+            (Operation::PutValue, format!("{size} bytes to {}", describe(to, peer)))
+        }
+        Action::Add { to, .. } => (Operation::AtomicAdd, format!("at {}", describe(to, peer))),
+    };
+    Finding::new(cause, operation, rank, Some(peer), detail)
+}

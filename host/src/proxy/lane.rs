@@ -1,0 +1,64 @@
+//! What the proxy knows of one ordered stream of descriptors to one peer.
+
+use crate::layout::Layout;
+use crate::settings::Settings;
+use crate::transport::Request;
+use outrigger_shared::Rank;
+use std::collections::VecDeque;
+
+#[derive(Default)]
+pub(super) struct Lane {
+    pub peer: Rank,
+    /// The address of the peer's control block, or 0 if it is not mapped.
+    pub control: u64,
+    /// Requests may go to the mover as they come.
+    pub direct: bool,
+    /// The offset, in the peer's control block, of the context's signals or the channel's semaphore.
+    pub signals: u64,
+    pub signal_count: u32,
+    /// The address of the context's counters.
+    pub counters: u64,
+    pub counter_count: u32,
+    /// The most requests that the kernel may have open.
+    pub credit: u32,
+    /// Requests given to the mover and not yet followed by their completion.
+    pub batch: u32,
+    /// The first of those.
+    pub first: Request,
+    /// The last of those said that more follow.
+    pub more: bool,
+    /// Steps for which the batch has been held open for them.
+    pub held: u32,
+    /// Requests that their transport has not taken yet.
+    pub backlog: VecDeque<Request>,
+}
+
+/// Every lane: the GFD queues, context after context, and then the port channels.
+pub(super) fn all(settings: &Settings, layout: &Layout, rank: Rank, control: u64) -> Vec<Lane> {
+    let lane = |index: u32| {
+        let (group, peer) = (index / settings.ranks, Rank(index % settings.ranks));
+        if index < layout.first_channel() {
+            let words = layout.context(group);
+            Lane {
+                peer,
+                signals: 8 * u64::from(words.first_signal),
+                signal_count: words.signals + settings.ranks,
+                counters: control + layout.counter(words.first_counter),
+                counter_count: words.counters,
+                credit: settings.queue_depth,
+                ..Lane::default()
+            }
+        } else {
+            // The peer knows this channel by this rank's number.
+            let semaphore =
+                layout.first_semaphore() + (index - layout.first_channel() - peer.0) + rank.0;
+            Lane {
+                peer,
+                signals: 8 * u64::from(semaphore),
+                credit: layout.channel_credit(),
+                ..Lane::default()
+            }
+        }
+    };
+    (0..layout.lanes()).map(lane).collect()
+}

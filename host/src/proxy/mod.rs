@@ -1,0 +1,307 @@
+//! The proxy: pops descriptors, checks each once, and routes it. It makes no CUDA call, and for a
+//! descriptor to a mapped peer no allocation, lock or system call either.
+
+mod check;
+mod lane;
+mod router;
+mod thread;
+
+pub(crate) use thread::SharedProxy;
+
+use crate::fault::{Finding, Health};
+use crate::layout::Layout;
+use crate::ring::{CommandWriter, GfdConsumer, TriggerConsumer};
+use crate::settings::Settings;
+use crate::transport::{Local, Remote, Windows};
+use outrigger_shared::handle::CommHandle;
+use outrigger_shared::{Cause, Gfd, Operation};
+use router::Router;
+use std::sync::Arc;
+
+/// The most descriptors taken from one queue in a step. Their completions go out together.
+const BATCH: u32 = 512;
+/// A step polls every queue that has had work lately, and this many of the others.
+const COLD_QUEUES_PER_STEP: usize = 4;
+const STEPS_TO_COOL: u32 = 1 << 14;
+
+/// What a communicator's proxy has handled so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Descriptors of either format that passed their checks.
+    pub operations: u64,
+    /// The bytes that they asked to move.
+    pub bytes: u64,
+    /// Commands given to the mover. Signals, counters and credit are merged where they can be.
+    pub commands: u64,
+    /// How often a kernel waited for room or credit, as of the last launch that ended.
+    pub kernel_stalls: u64,
+    /// How often a transport had no room for a request.
+    pub transport_stalls: u64,
+}
+
+pub(crate) struct Proxy {
+    health: Arc<Health>,
+    ranks: u32,
+    triggers: TriggerConsumer,
+    /// One for each lane below the first channel's, and the steps for which it stays hot.
+    queues: Vec<(GfdConsumer, u32)>,
+    hot: Vec<u32>,
+    next_cold: usize,
+    pub windows: Windows,
+    router: Router,
+    operations: u64,
+    bytes: u64,
+}
+
+impl Proxy {
+    /// # Safety
+    /// `handle` must describe, by `layout`, a zeroed pinned block that `health` keeps alive and
+    /// that has no other proxy, and a control block that outlives the rank's movers.
+    pub unsafe fn new(
+        settings: &Settings,
+        layout: &Layout,
+        handle: &CommHandle,
+        health: Arc<Health>,
+        remote: Option<Box<dyn Remote>>,
+    ) -> Self {
+        let (start, rank) = (settings.counts_start_at, health.rank);
+        let queue_bytes = u64::from(settings.queue_depth) * size_of::<Gfd>() as u64;
+        let commands = handle.queues - layout.queues + layout.commands;
+        // SAFETY: the caller vouches for the rings.
+        let (triggers, queues, ring) = unsafe {
+            let queue = |lane| {
+                (
+                    GfdConsumer::new(
+                        handle.queues + lane * queue_bytes,
+                        settings.queue_depth,
+                        start as u32,
+                    ),
+                    0,
+                )
+            };
+            let queues = (0..layout.first_channel().into()).map(queue).collect();
+            (
+                TriggerConsumer::new(handle.fifo, start),
+                queues,
+                CommandWriter::new(commands, health.mailbox.clone()),
+            )
+        };
+        let local = Local::new(ring, handle.completed, layout.lanes(), settings.ranks);
+        let lanes = lane::all(settings, layout, rank, handle.signal_words);
+        let router = Router::new(rank, lanes, local, remote, settings.seed);
+        let (windows, hot) = (Windows::new(), Vec::new());
+        Self {
+            health,
+            ranks: settings.ranks,
+            triggers,
+            queues,
+            hot,
+            next_cold: 0,
+            windows,
+            router,
+            operations: 0,
+            bytes: 0,
+        }
+    }
+
+    /// `controls` has the address of each rank's control block, or 0 where it is not mapped.
+    pub fn connect(&mut self, controls: &[u64]) {
+        self.router.connect(controls);
+    }
+
+    /// Does what there is to do, and returns whether there was anything. `thorough` polls every
+    /// queue, as a caller must before it sleeps. After a fault it does nothing, for good.
+    pub fn step(&mut self, thorough: bool) -> bool {
+        if self.health.is_over() {
+            return false;
+        }
+        self.try_step(thorough).unwrap_or_else(|finding| {
+            self.health.raise(*finding);
+            false
+        })
+    }
+
+    #[inline]
+    fn try_step(&mut self, thorough: bool) -> Result<bool, Box<Finding>> {
+        let before = self.operations;
+        if self.router.local.ring.has_room() {
+            self.drain_triggers()?;
+            self.warm_queues(if thorough { self.queues.len() } else { COLD_QUEUES_PER_STEP });
+            let mut index = 0;
+            while let Some(&lane) = self.hot.get(index) {
+                if self.drain_queue(lane)? {
+                    index += 1;
+                } else {
+                    self.hot.swap_remove(index);
+                }
+            }
+        }
+        let busy = self.router.finish_step(&self.windows)?;
+        self.release_windows();
+        Ok(busy || self.operations != before)
+    }
+
+    #[inline(never)]
+    fn drain_triggers(&mut self) -> Result<(), Box<Finding>> {
+        let (mut triggers, first_channel, mut bytes) =
+            (self.triggers, self.queues.len() as u32, 0u64);
+        let (router, rank) = (&mut self.router, self.health.rank);
+        for _ in 0..BATCH {
+            let Some(trigger) = triggers.pop() else { break };
+            let fields = trigger.decode();
+            let index = first_channel + fields.channel;
+            let Some(lane) = router.lanes.get(index as usize) else {
+                return Err(Finding::new(
+                    Cause::BadChannel,
+                    Operation::Push,
+                    rank,
+                    None,
+                    format!("semaphore {}", { fields.channel }),
+                )
+                .into());
+            };
+            let request = check::trigger(&self.windows, lane, fields).map_err(|refusal| {
+                check::explain(refusal, &self.windows, rank, lane.peer, trigger.decode().action)
+            })?;
+            bytes += request.transfer.bytes();
+            router.route(index, request)?;
+        }
+        if triggers.tail() != self.triggers.tail() {
+            triggers.publish();
+            self.operations += triggers.tail() - self.triggers.tail();
+            (self.triggers, self.bytes) = (triggers, self.bytes.wrapping_add(bytes));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn warm_queues(&mut self, count: usize) {
+        for _ in 0..count {
+            self.next_cold =
+                if self.next_cold + 1 == self.queues.len() { 0 } else { self.next_cold + 1 };
+            let (queue, heat) = &mut self.queues[self.next_cold];
+            if *heat == 0 && queue.has_any() {
+                *heat = STEPS_TO_COOL;
+                self.hot.push(self.next_cold as u32);
+            }
+        }
+    }
+
+    /// Returns whether the queue is still hot.
+    #[inline]
+    fn drain_queue(&mut self, index: u32) -> Result<bool, Box<Finding>> {
+        let (queue, heat) = &mut self.queues[index as usize];
+        if !queue.has_any() {
+            *heat -= 1;
+            return Ok(*heat > 0);
+        }
+        *heat = STEPS_TO_COOL;
+        self.drain_gfds(index).map(|()| true)
+    }
+
+    #[inline(never)]
+    fn drain_gfds(&mut self, index: u32) -> Result<(), Box<Finding>> {
+        let (mut queue, mut bytes) = (self.queues[index as usize].0, 0u64);
+        let (router, rank) = (&mut self.router, self.health.rank);
+        for _ in 0..BATCH {
+            let Some(gfd) = queue.pop() else { break };
+            let lane = &router.lanes[index as usize];
+            let Ok(fields) = gfd.decode() else {
+                let detail = format!("a descriptor that starts with {:#x}", { gfd.0[0] });
+                return Err(Finding::new(
+                    Cause::BadOperation,
+                    Operation::None,
+                    rank,
+                    Some(lane.peer),
+                    detail,
+                )
+                .into());
+            };
+            let request = check::gfd(&self.windows, lane, fields).map_err(|refusal| {
+                check::explain(refusal, &self.windows, rank, lane.peer, fields.action)
+            })?;
+            bytes += request.transfer.bytes();
+            router.route(index, request)?;
+        }
+        let before = std::mem::replace(&mut self.queues[index as usize].0, queue);
+        self.operations += u64::from(queue.next().wrapping_sub(before.next()));
+        self.bytes = self.bytes.wrapping_add(bytes);
+        Ok(())
+    }
+
+    /// Forgets which queues had work lately, so that a seeded run does not depend on idle time before it.
+    pub fn cool(&mut self) {
+        self.hot.drain(..).for_each(|lane| self.queues[lane as usize].1 = 0);
+        self.next_cold = 0;
+    }
+
+    /// Lets go of the dropped windows that no command names any more.
+    #[inline]
+    pub fn release_windows(&mut self) {
+        if self.router.local.horizon().is_some() {
+            self.windows.release(self.router.local.ring.done());
+        }
+    }
+
+    /// The position of the mover's next command.
+    pub fn position(&self) -> u64 {
+        self.router.local.ring.position()
+    }
+
+    /// Whether commands that came over the network wait while no mover holds the ring.
+    fn needs_visitor(&self) -> bool {
+        self.router.remote.is_some()
+            && self.position() > self.router.local.ring.done()
+            && !self.health.mailbox.is_served()
+            && !self.health.is_over()
+    }
+
+    /// Whether all that it has popped or received has landed.
+    pub fn is_drained(&self) -> bool {
+        self.router.is_drained()
+    }
+
+    /// Closes the transport and lets go of every window. No mover may be running.
+    pub fn close(&mut self) {
+        self.router.remote = None;
+        self.windows = Windows::new();
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            operations: self.operations,
+            bytes: self.bytes,
+            commands: self.position(),
+            kernel_stalls: self.health.mailbox.stalls(),
+            transport_stalls: self.router.stalls,
+        }
+    }
+
+    /// A line for each lane that has work open, given each lane's counts from the GPU.
+    pub fn describe_busy(&self, issued: &[u32], completed: &[u32]) -> Vec<String> {
+        let busy = (0..)
+            .zip(issued.iter().zip(completed))
+            .filter(|(_, (issued, completed))| issued != completed);
+        let describe = |(index, (issued, completed)): (u32, _)| {
+            let (group, peer) = (index / self.ranks, index % self.ranks);
+            let (name, popped) = match self.queues.get(index as usize) {
+                Some((queue, _)) => {
+                    (format!("context {group}"), format!("popped {}", queue.next()))
+                }
+                None => (
+                    format!("channel {}", group - self.queues.len() as u32 / self.ranks),
+                    format!("FIFO tail {}", self.triggers.tail()),
+                ),
+            };
+            let oldest = self
+                .router
+                .oldest(index)
+                .map_or("not yet popped".into(), |request| request.to_string());
+            format!(
+                "{name} to rank {peer}: issued {issued}, {popped}, completed {completed}; oldest open: {oldest}"
+            )
+        };
+        busy.map(describe).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! The ring from the proxy to its mover.
+
+use super::Mailbox;
+use outrigger_device::internal::arch::word::{Ordering, at_u64};
+use outrigger_shared::command::{Command, RING_SLOTS};
+use std::collections::VecDeque;
+
+#[inline(always)]
+fn slot(slots: u64, position: u64) -> u64 {
+    slots + position % RING_SLOTS * size_of::<Command>() as u64
+}
+
+/// The proxy's end. A push never fails: what does not fit waits here, and callers stop taking new
+/// work until [`Self::has_room`].
+pub(crate) struct CommandWriter {
+    slots: u64,
+    mailbox: Mailbox,
+    written: u64,
+    /// A copy of the mover's count. A stale one only understates the room.
+    done: u64,
+    overflow: VecDeque<Command>,
+}
+
+impl CommandWriter {
+    /// # Safety
+    /// `slots` must be a zeroed ring inside the mailbox's region, with no other writer.
+    pub unsafe fn new(slots: u64, mailbox: Mailbox) -> Self {
+        Self { slots, mailbox, written: 0, done: 0, overflow: VecDeque::new() }
+    }
+
+    /// Commands pushed.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.written + self.overflow.len() as u64
+    }
+
+    /// Commands that the mover had run at the last [`Self::refresh`].
+    #[inline]
+    pub fn done(&self) -> u64 {
+        self.done
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.written < self.done + RING_SLOTS
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, command: Command) {
+        if self.has_room() { self.write(command) } else { self.spill(command) }
+    }
+
+    #[cold]
+    fn spill(&mut self, command: Command) {
+        self.overflow.push_back(command);
+    }
+
+    #[inline(always)]
+    fn write(&mut self, Command([first, second]): Command) {
+        let (slot, lap) = (slot(self.slots, self.written), Command::lap(self.written));
+        self.written += 1;
+        // Each word carries the lap, so their order is free. Pairs with the mover's acquire.
+        // SAFETY: the slot is in the ring, and the mover is past its last command.
+        unsafe {
+            at_u64(slot).store(first | lap, Ordering::Release);
+            at_u64(slot + 8).store(second | lap, Ordering::Release);
+        }
+    }
+
+    /// Learns how far the mover is, and fills the room that it has made. Returns whether it moved.
+    #[inline]
+    pub fn refresh(&mut self) -> bool {
+        if self.done == self.written {
+            return false;
+        }
+        let before = std::mem::replace(&mut self.done, self.mailbox.done());
+        while self.has_room()
+            && let Some(command) = self.overflow.pop_front()
+        {
+            self.write(command);
+        }
+        self.done != before
+    }
+}
+
+/// The driver mover's end.
+pub(crate) struct CommandReader {
+    slots: u64,
+    mailbox: Mailbox,
+    pub position: u64,
+}
+
+impl CommandReader {
+    /// # Safety
+    /// `slots` must be a ring inside the mailbox's region, with no other reader.
+    pub unsafe fn new(slots: u64, mailbox: Mailbox) -> Self {
+        Self { slots, mailbox, position: 0 }
+    }
+
+    pub fn pop(&mut self) -> Option<Command> {
+        let slot = slot(self.slots, self.position);
+        // Pairs with the proxy's release of the slot.
+        // SAFETY: the slot is in the ring.
+        let command =
+            Command([slot, slot + 8].map(|word| unsafe { at_u64(word) }.load(Ordering::Acquire)));
+        command.is_at(self.position).then(|| {
+            self.position += 1;
+            command
+        })
+    }
+
+    /// Tells the proxy that every command popped has taken effect.
+    pub fn report_done(&self) {
+        self.mailbox.set_done(self.position);
+    }
+}

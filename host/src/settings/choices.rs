@@ -1,0 +1,68 @@
+//! Settings that are one of a few words.
+
+use crate::error::Error;
+use std::fmt;
+use std::str::FromStr;
+
+macro_rules! choices {
+    ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$meta])* $variant,)* }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)* })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(Error::Invalid(format!("{:?} is not one of: {}", text.trim(), [$($word),*].join(", ")))),
+                }
+            }
+        }
+    };
+}
+
+choices! {
+    /// What runs kernels.
+    Backend {
+        /// CUDA if this build has the `cuda` feature and the machine has a GPU, else the CPU.
+        #[default]
+        Auto "auto",
+        /// Simulated blocks and warps, against the real queues, proxy and mover.
+        Cpu "cpu",
+        /// An NVIDIA GPU, sm_80 or later.
+        Cuda "cuda",
+    }
+}
+
+choices! {
+    /// What moves data on this host.
+    Mover {
+        /// A few blocks that run beside the user's kernel.
+        #[default]
+        Resident "resident",
+        /// A thread that calls the CUDA driver for each operation. It takes no multiprocessor, but
+        /// manages a thousandth of the rate, and starves while a kernel fills the GPU or another
+        /// thread's CUDA call blocks.
+        Driver "driver",
+    }
+}
+
+choices! {
+    /// How ranks reach each other.
+    Transport {
+        /// Mapped memory on one host, UCX between hosts.
+        #[default]
+        Auto "auto",
+        /// UCX, even on one host.
+        Ucx "ucx",
+    }
+}

@@ -1,0 +1,308 @@
+//! The transport to mapped memory: turns requests into commands for this rank's mover.
+//!
+//! The mover runs a batch's copies at once, so they need no care. Adds do: each must follow all
+//! that came before it in its *stream*, which is a lane or what arrives from one remote rank. The
+//! mover runs adds in waves, with a fence between; a new wave starts only where a stream already
+//! has an add in the current one.
+
+use super::{Request, Transfer};
+use crate::region::Location;
+use crate::ring::CommandWriter;
+use outrigger_device::internal::arch::word::{Ordering, at_u64};
+use outrigger_shared::Rank;
+use outrigger_shared::command::{Command, MOST_BYTES};
+use std::collections::VecDeque;
+
+/// An atomic add to a checked, aligned address.
+#[derive(Clone, Copy)]
+pub(crate) struct Add {
+    pub address: u64,
+    pub value: u64,
+    pub location: Location,
+    /// It need not follow the stream's previous add.
+    pub concurrent: bool,
+    pub sole_writer: bool,
+}
+
+/// What waits behind an add to host memory, which the proxy makes itself.
+enum Deferred {
+    /// An add to host memory must also wait until the mover is past `after`.
+    Add {
+        add: Add,
+        after: u64,
+    },
+    Complete(Command),
+}
+
+#[derive(Default)]
+struct Stream {
+    /// The latest add, held back in case the next goes to the same word.
+    add: Option<Add>,
+    /// That add has absorbed a later one, so the next may not share its wave.
+    absorbed: bool,
+    /// The wave of the stream's last command.
+    wave: u64,
+    /// A counter's address, and what it is owed.
+    counter: (u64, u64),
+    deferred: VecDeque<Deferred>,
+    /// The position after the last add that was let out of `deferred`.
+    released: u64,
+}
+
+pub(crate) struct Local {
+    pub ring: CommandWriter,
+    /// The address of the lanes' counts of completed descriptors.
+    completed: u64,
+    lanes: u32,
+    streams: Vec<Stream>,
+    deferring: Vec<u32>,
+    wave: u64,
+    /// The position after the last mark.
+    marked: u64,
+    /// The positions after the marks that the mover has not passed, and after the last that it has.
+    marks: VecDeque<u64>,
+    confirmed: u64,
+}
+
+impl Local {
+    pub fn new(ring: CommandWriter, completed: u64, lanes: u32, ranks: u32) -> Self {
+        let streams = (0..lanes + ranks).map(|_| Stream::default()).collect();
+        Self {
+            ring,
+            completed,
+            lanes,
+            streams,
+            deferring: Vec::new(),
+            wave: 1,
+            marked: 0,
+            marks: VecDeque::new(),
+            confirmed: 0,
+        }
+    }
+
+    /// The stream for what arrives from a remote rank.
+    pub fn inbound(&self, from: Rank) -> u32 {
+        self.lanes + from.0
+    }
+
+    /// Starts `request`, whose peer's control block is mapped at `control`. Follow a run of these
+    /// with [`Self::complete`].
+    #[inline(always)]
+    pub fn submit(&mut self, lane: u32, request: &Request, control: u64) {
+        let mut concurrent = request.concurrent;
+        match request.transfer {
+            Transfer::None => {}
+            Transfer::Put { from, to, bytes } => self.copy(to.address, from.address, bytes),
+            Transfer::Get { from, to, bytes } => self.copy(to.address, from.address, bytes),
+            Transfer::Store { to, value, bytes } => self.store(to.address, value, bytes),
+            Transfer::Add { to, operand } => {
+                self.add(
+                    lane,
+                    Add {
+                        address: to.address,
+                        value: operand,
+                        location: to.location,
+                        concurrent,
+                        sole_writer: false,
+                    },
+                );
+                concurrent = false;
+            }
+        }
+        if let Some(signal) = request.signal {
+            let (address, sole_writer) = (control + signal.offset, signal.sole_writer);
+            self.add(
+                lane,
+                Add {
+                    address,
+                    value: signal.amount,
+                    location: Location::Gpu,
+                    concurrent,
+                    sole_writer,
+                },
+            );
+        }
+        if let Some(counter) = request.counter {
+            self.count(lane, counter);
+        }
+    }
+
+    #[inline(always)]
+    pub fn copy(&mut self, to: u64, from: u64, bytes: u64) {
+        if bytes.wrapping_sub(1) < MOST_BYTES {
+            self.ring.push(Command::copy(to, from, bytes))
+        } else {
+            self.copy_in_parts(to, from, bytes)
+        }
+    }
+
+    #[cold]
+    fn copy_in_parts(&mut self, to: u64, from: u64, bytes: u64) {
+        for done in (0..bytes).step_by(MOST_BYTES as usize) {
+            self.ring.push(Command::copy(to + done, from + done, (bytes - done).min(MOST_BYTES)));
+        }
+    }
+
+    /// Writes the low 1 to 8 `bytes` of `value`.
+    #[inline(always)]
+    pub fn store(&mut self, to: u64, value: u64, bytes: u64) {
+        self.ring.push(Command::store(to, value, bytes));
+    }
+
+    /// Adds after all that the stream did before. It may be held until [`Self::end`].
+    #[inline(always)]
+    pub fn add(&mut self, stream: u32, mut add: Add) {
+        let state = &mut self.streams[stream as usize];
+        if let Some(held) = state.add.as_mut().filter(|held| held.address == add.address) {
+            held.value = held.value.wrapping_add(add.value);
+            held.concurrent &= add.concurrent;
+            state.absorbed |= !add.concurrent;
+            return;
+        }
+        add.concurrent &= !std::mem::take(&mut state.absorbed);
+        if let Some(held) = state.add.replace(add) {
+            self.release(stream, held);
+        }
+    }
+
+    #[inline(always)]
+    fn release(&mut self, stream: u32, add: Add) {
+        if add.location == Location::Gpu && self.streams[stream as usize].deferred.is_empty() {
+            self.push_add(stream, add);
+        } else {
+            self.defer(stream, Deferred::Add { add, after: self.ring.position() });
+        }
+    }
+
+    #[inline(always)]
+    fn push_add(&mut self, stream: u32, add: Add) {
+        let state = &mut self.streams[stream as usize];
+        let new_wave = !add.concurrent && state.wave == self.wave;
+        self.wave += u64::from(new_wave);
+        state.wave = self.wave;
+        self.ring.push(Command::add(add.address, add.value, new_wave, add.sole_writer));
+    }
+
+    #[cold]
+    fn defer(&mut self, stream: u32, step: Deferred) {
+        let deferred = &mut self.streams[stream as usize].deferred;
+        if deferred.is_empty() {
+            self.deferring.push(stream);
+        }
+        deferred.push_back(step);
+    }
+
+    /// Adds 1 to the counter at `address`, after every earlier copy. It may be held until [`Self::end`].
+    #[inline(always)]
+    pub fn count(&mut self, stream: u32, address: u64) {
+        if self.streams[stream as usize].counter.0 != address {
+            self.pay_counter(stream);
+        }
+        let counter = &mut self.streams[stream as usize].counter;
+        *counter = (address, counter.1 + 1);
+    }
+
+    #[inline]
+    fn pay_counter(&mut self, stream: u32) {
+        let (address, owed) = std::mem::take(&mut self.streams[stream as usize].counter);
+        if owed > 0 {
+            self.ring.push(Command::add(address, owed, false, false));
+        }
+    }
+
+    /// Lets out what the stream was holding back.
+    pub fn end(&mut self, stream: u32) {
+        if let Some(held) = self.streams[stream as usize].add.take() {
+            self.release(stream, held);
+        }
+        self.pay_counter(stream);
+    }
+
+    /// After all that the lane did before, counts `completed` more of its requests as landed and
+    /// `settled` more as done with their sources.
+    pub fn complete(&mut self, lane: u32, completed: u32, settled: u32) {
+        self.end(lane);
+        let command = Command::complete(self.completed + 4 * u64::from(lane), completed, settled);
+        if self.is_deferring(lane) {
+            self.defer(lane, Deferred::Complete(command))
+        } else {
+            self.ring.push(command)
+        }
+    }
+
+    /// Whether some of the stream's adds have yet to be made or given to the mover.
+    #[inline]
+    pub fn is_deferring(&self, stream: u32) -> bool {
+        !self.streams[stream as usize].deferred.is_empty()
+    }
+
+    /// A position that has [`Self::passed`] once the host can see the effect of every command so far.
+    pub fn mark(&mut self) -> u64 {
+        if self.marked != self.ring.position() {
+            self.ring.push(Command::MARK);
+            self.marked = self.ring.position();
+            self.marks.push_back(self.marked);
+        }
+        self.marked
+    }
+
+    pub fn passed(&self, mark: u64) -> bool {
+        self.ring.done() >= mark
+    }
+
+    /// The position before which lie all commands that were due so far, or `None` while some are deferred.
+    pub fn horizon(&self) -> Option<u64> {
+        self.deferring.is_empty().then(|| self.ring.position())
+    }
+
+    /// Follows the mover, and lets out what waited for it. Returns whether anything happened.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        let moved = self.ring.refresh();
+        while let Some(mark) = self.marks.pop_front_if(|mark| *mark <= self.ring.done()) {
+            self.confirmed = mark;
+        }
+        moved | (!self.deferring.is_empty() && self.resume())
+    }
+
+    #[cold]
+    fn resume(&mut self) -> bool {
+        let mut any = false;
+        let mut deferring = std::mem::take(&mut self.deferring);
+        deferring.retain(|&stream| {
+            while let Some(step) = self.streams[stream as usize].deferred.pop_front() {
+                if let Err(step) = self.attempt(stream, step) {
+                    self.streams[stream as usize].deferred.push_front(step);
+                    return true;
+                }
+                any = true;
+            }
+            false
+        });
+        self.deferring = deferring;
+        any
+    }
+
+    fn attempt(&mut self, stream: u32, step: Deferred) -> Result<(), Deferred> {
+        match step {
+            Deferred::Complete(command) => self.ring.push(command),
+            Deferred::Add { add, .. } if add.location == Location::Gpu => {
+                self.push_add(stream, add);
+                self.streams[stream as usize].released = self.ring.position();
+            }
+            Deferred::Add { add, after } => {
+                let after = after.max(self.streams[stream as usize].released);
+                if self.marked < after {
+                    self.mark();
+                }
+                if self.confirmed < after {
+                    return Err(step);
+                }
+                // Pairs with the acquire of whoever waits for the word; the mark ordered the copies before.
+                // SAFETY: the address was checked, and its window is held until nothing is deferred.
+                unsafe { at_u64(add.address) }.fetch_add(add.value, Ordering::AcqRel);
+            }
+        }
+        Ok(())
+    }
+}

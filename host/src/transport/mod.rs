@@ -1,0 +1,38 @@
+//! What carries checked requests to their peers. All of it runs on the proxy's thread, and makes
+//! no CUDA call.
+
+mod local;
+mod request;
+mod windows;
+
+pub(crate) use local::{Add, Local};
+pub(crate) use request::{Far, Near, Request, Signal, Transfer};
+pub(crate) use windows::{Extent, Windows};
+
+use crate::fault::Finding;
+
+/// A transport to peers whose memory is not mapped here.
+///
+/// Each request that it takes must be *settled* once (its source is free, so the launch may end)
+/// and *completed* once (it has landed), both through [`Local::complete`] and in its lane's order.
+/// Its counter is raised before it completes. Requests that arrive from rank `r` go through
+/// [`Local::inbound`]`(r)`.
+pub(crate) trait Remote: Send {
+    /// Takes `request`, the next of `lane`; or returns false, and is offered it again later.
+    fn submit(
+        &mut self,
+        lane: u32,
+        request: &Request,
+        local: &mut Local,
+        windows: &Windows,
+    ) -> bool;
+
+    /// Sends, receives and completes what it can. Returns whether anything happened.
+    fn progress(&mut self, local: &mut Local, windows: &Windows) -> Result<bool, Finding>;
+
+    /// Whether all that it took has landed, and all that it received has been applied.
+    fn is_drained(&self) -> bool;
+
+    /// The oldest request of `lane` that has not landed, for a stall report.
+    fn oldest(&self, lane: u32) -> Option<Request>;
+}

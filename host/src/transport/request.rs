@@ -1,0 +1,104 @@
+//! A descriptor that has passed every check. Nothing that holds one knows its format.
+
+use crate::region::Location;
+use outrigger_shared::Rank;
+use std::fmt;
+
+/// A position in one of this rank's windows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Near {
+    pub address: u64,
+    pub location: Location,
+}
+
+/// A position in one of the peer's windows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Far {
+    /// The window's serial number, the same on every rank.
+    pub serial: u32,
+    pub offset: u64,
+    /// Meaningful only if the peer is mapped.
+    pub address: u64,
+    pub location: Location,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Transfer {
+    #[default]
+    None,
+    Put {
+        from: Near,
+        to: Far,
+        bytes: u64,
+    },
+    Store {
+        to: Far,
+        value: u64,
+        bytes: u64,
+    },
+    Get {
+        from: Far,
+        to: Near,
+        bytes: u64,
+    },
+    /// The target is 8-byte aligned.
+    Add {
+        to: Far,
+        operand: u64,
+    },
+}
+
+/// An add to one of the peer's signals or semaphores.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Signal {
+    /// Bytes into the peer's control block.
+    pub offset: u64,
+    pub amount: u64,
+    /// Only this lane ever changes the word.
+    pub sole_writer: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Request {
+    pub peer: Rank,
+    pub transfer: Transfer,
+    pub signal: Option<Signal>,
+    /// The address of this rank's counter to raise once the source is free, or a get has landed.
+    pub counter: Option<u64>,
+    /// More follow, so this one may wait for them.
+    pub more: bool,
+    /// Its add or signal need not follow that of the lane's previous request.
+    pub concurrent: bool,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub fn bytes(&self) -> u64 {
+        match *self {
+            Self::None => 0,
+            Self::Add { .. } => 8,
+            Self::Put { bytes, .. } | Self::Store { bytes, .. } | Self::Get { bytes, .. } => bytes,
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, far) = match self.transfer {
+            Transfer::None => {
+                return f.write_str(if self.signal.is_some() { "a signal" } else { "a flush" });
+            }
+            Transfer::Put { to, .. } | Transfer::Store { to, .. } => ("a put", to),
+            Transfer::Get { from, .. } => ("a get", from),
+            Transfer::Add { to, .. } => ("an atomic add", to),
+        };
+        write!(
+            f,
+            "{what} of {} bytes at byte {} of window {}",
+            self.transfer.bytes(),
+            far.offset,
+            far.serial
+        )?;
+        f.write_str(if self.signal.is_some() { ", with a signal" } else { "" })
+    }
+}

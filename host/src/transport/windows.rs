@@ -1,0 +1,97 @@
+//! The windows that requests may name.
+
+use crate::layout::WINDOW_SLOTS;
+use crate::region::{Location, Region};
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+/// One rank's part of a window.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    /// 0 if it is not mapped here.
+    pub address: u64,
+    pub bytes: u64,
+    pub location: Location,
+}
+
+impl Extent {
+    pub fn of(region: &Region) -> Self {
+        Self { address: region.address, bytes: region.bytes, location: region.location }
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, offset: u64, bytes: u64) -> bool {
+        offset.checked_add(bytes).is_some_and(|end| end <= self.bytes)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Window {
+    /// Unique in this process, so that a stale one names nothing.
+    pub handle: u64,
+    pub serial: u32,
+    pub own: Extent,
+    /// Every rank's part. Empty if the slot is.
+    pub parts: Box<[Extent]>,
+    regions: Vec<Arc<Region>>,
+}
+
+pub(crate) struct Windows {
+    /// What this rank's kernels may name.
+    slots: Box<[Window; WINDOW_SLOTS]>,
+    /// What peers may name, which lasts until all of them have let go.
+    published: HashMap<u32, Arc<Region>>,
+    /// Memory that commands before a position may still touch.
+    retired: VecDeque<(u64, Vec<Arc<Region>>)>,
+}
+
+impl Windows {
+    pub fn new() -> Self {
+        Self {
+            slots: Box::new(std::array::from_fn(|_| Window::default())),
+            published: HashMap::new(),
+            retired: VecDeque::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, slot: u64) -> Option<&Window> {
+        self.slots.get(slot as usize)
+    }
+
+    /// This rank's part of the window that a peer names.
+    pub fn published(&self, serial: u32) -> Option<&Arc<Region>> {
+        self.published.get(&serial)
+    }
+
+    pub fn publish(&mut self, serial: u32, region: Arc<Region>) {
+        self.published.insert(serial, region);
+    }
+
+    /// `position` is the mover's next, here and below.
+    pub fn unpublish(&mut self, serial: u32, position: u64) {
+        self.retired.extend(self.published.remove(&serial).map(|region| (position, vec![region])));
+    }
+
+    pub fn fill(
+        &mut self,
+        slot: usize,
+        handle: u64,
+        serial: u32,
+        own: Extent,
+        parts: Vec<Extent>,
+        regions: Vec<Arc<Region>>,
+    ) {
+        self.slots[slot] = Window { handle, serial, own, parts: parts.into(), regions };
+    }
+
+    pub fn empty(&mut self, slot: usize, position: u64) {
+        self.retired.push_back((position, std::mem::take(&mut self.slots[slot]).regions));
+    }
+
+    /// Lets go of the memory that no command after `done` names.
+    #[inline]
+    pub fn release(&mut self, done: u64) {
+        while self.retired.pop_front_if(|(position, _)| *position <= done).is_some() {}
+    }
+}

@@ -1,0 +1,7 @@
+//! Every operation of the device API, in every setup.
+
+mod transfers;
+
+fn main() {
+    outrigger_tests::harness::main(transfers::tests())
+}

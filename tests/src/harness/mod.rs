@@ -1,0 +1,121 @@
+//! Runs each test in each [`Setup`] that suits it, and reports those that cannot run as ignored.
+//!
+//! `OUTRIGGER_TEST_REQUIRE` lists, with commas, the needs (such as `gpu`) whose lack is a failure.
+
+mod setup;
+
+pub use setup::Setup;
+
+use libtest_mimic::{Arguments, Trial};
+use outrigger::{Backend, Communicator, Result};
+use std::prelude::rust_2024::*;
+use std::sync::LazyLock;
+use std::{env, eprintln, format, panic};
+
+/// Something that a test cannot run without, and why it is missing if it is.
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub name: &'static str,
+    pub missing: fn() -> Option<String>,
+}
+
+pub const GPU: Need = Need {
+    name: "gpu",
+    missing: || {
+        static MISSING: LazyLock<Option<String>> = LazyLock::new(|| {
+            Communicator::builder()
+                .backend(Backend::Cuda)
+                .local(1)
+                .err()
+                .map(|error| error.to_string())
+        });
+        MISSING.clone()
+    },
+};
+
+pub struct Test {
+    name: &'static str,
+    run: fn(&Setup) -> Result<()>,
+    suits: fn(&Setup) -> bool,
+    needs: Vec<Need>,
+}
+
+impl Test {
+    /// A test for every setup.
+    pub fn new(name: &'static str, run: fn(&Setup) -> Result<()>) -> Self {
+        Self { name, run, suits: |_| true, needs: Vec::new() }
+    }
+
+    /// Only for the setups that `suits` accepts, such as [`Setup::is_plain`].
+    pub fn only(self, suits: fn(&Setup) -> bool) -> Self {
+        Self { suits, ..self }
+    }
+
+    pub fn needs(mut self, need: Need) -> Self {
+        self.needs.push(need);
+        self
+    }
+}
+
+/// A [`Test`] named after its function.
+#[macro_export]
+macro_rules! test {
+    ($function:path) => {
+        $crate::harness::Test::new(stringify!($function), $function)
+    };
+}
+
+pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
+    let required = env::var("OUTRIGGER_TEST_REQUIRE").unwrap_or_default();
+    let (mut trials, mut reasons) = (Vec::new(), Vec::new());
+    for Test { name, run, suits, needs } in tests {
+        for setup in Setup::all().into_iter().filter(suits) {
+            let name = format!("{name}::{}", setup.name);
+            let lack = setup
+                .needs()
+                .iter()
+                .chain(&needs)
+                .find_map(|need| Some((need.name, (need.missing)()?)));
+            trials.push(match lack {
+                None => Trial::test(name, move || Ok(run(&setup)?)),
+                Some((need, why)) => {
+                    let reason = format!("needs {need}: {why}");
+                    let skipped = !required.split(',').any(|word| word.trim() == need);
+                    reasons.extend((skipped && !reasons.contains(&reason)).then(|| reason.clone()));
+                    Trial::test(name, || Err(reason.into())).with_ignored_flag(skipped)
+                }
+            });
+        }
+    }
+    reasons.iter().for_each(|reason| eprintln!("skipping what {reason}"));
+    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+}
+
+/// Runs `each` for every rank inside one group, waits for all of them, and returns the results.
+pub fn on_all<T>(
+    comms: &[Communicator],
+    each: impl FnMut(&Communicator) -> Result<T>,
+) -> Result<Vec<T>> {
+    let results = outrigger::group(|| comms.iter().map(each).collect())?;
+    let waits: Vec<_> = comms.iter().map(Communicator::synchronize).collect();
+    waits.into_iter().collect::<Result<()>>().map(|()| results)
+}
+
+/// Bytes that differ from place to place and from one `salt` to another, and are never 0.
+pub fn pattern(salt: u32, len: usize) -> Vec<u8> {
+    let byte = |index: usize| {
+        ((index as u64 + 1 + (u64::from(salt) << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56)
+            as u8
+            | 1
+    };
+    (0..len).map(byte).collect()
+}
+
+/// Like `assert_eq!`, but prints only the first difference.
+#[track_caller]
+pub fn assert_same<T: PartialEq + std::fmt::Debug>(got: &[T], wanted: &[T]) {
+    assert_eq!(got.len(), wanted.len(), "the lengths differ");
+    if let Some(at) = got.iter().zip(wanted).position(|(got, wanted)| got != wanted) {
+        panic!("element {at} of {} is {:?}, not {:?}", got.len(), got[at], wanted[at]);
+    }
+}

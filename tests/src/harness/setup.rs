@@ -1,0 +1,90 @@
+//! The configurations that tests run in.
+
+use super::{GPU, Need};
+use outrigger::device::Pod;
+use outrigger::{Backend, Builder, Communicator, Location, Mover, Result, Window};
+use std::prelude::rust_2024::*;
+use std::time::Duration;
+use std::vec;
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub name: &'static str,
+    pub backend: Backend,
+    pub mover: Mover,
+    /// Where [`Self::window`] puts windows.
+    pub location: Location,
+    pub seed: Option<u64>,
+}
+
+impl Setup {
+    pub(super) fn all() -> Vec<Self> {
+        let cpu = Self {
+            name: "cpu",
+            backend: Backend::Cpu,
+            mover: Mover::Resident,
+            location: Location::Gpu,
+            seed: None,
+        };
+        let cuda = Self { name: "cuda", backend: Backend::Cuda, ..cpu };
+        vec![
+            Self { name: "cpu_host", location: Location::Host, ..cpu },
+            Self { name: "cpu_seeded", seed: Some(1), ..cpu },
+            Self { name: "cpu_driver", mover: Mover::Driver, ..cpu },
+            Self { name: "cuda_host", location: Location::Host, ..cuda },
+            Self { name: "cuda_driver", mover: Mover::Driver, ..cuda },
+            cpu,
+            cuda,
+        ]
+    }
+
+    pub(super) fn needs(&self) -> Vec<Need> {
+        self.is_cuda().then_some(GPU).into_iter().collect()
+    }
+
+    pub fn is_cuda(&self) -> bool {
+        self.backend == Backend::Cuda
+    }
+
+    /// The defaults, on either back end.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.name, "cpu" | "cuda")
+    }
+
+    /// `on_gpu` with the resident mover on a GPU, and `otherwise` where things are slower.
+    pub fn scale(&self, on_gpu: usize, otherwise: usize) -> usize {
+        if self.is_cuda() && self.mover == Mover::Resident { on_gpu } else { otherwise }
+    }
+
+    /// This setup's settings, for a test to add its own to.
+    pub fn builder(&self) -> Builder {
+        let timeout = Duration::from_secs(if self.is_cuda() { 5 } else { 60 });
+        let builder =
+            Communicator::builder().backend(self.backend).mover(self.mover).timeout(timeout);
+        self.seed.into_iter().fold(builder, Builder::seed)
+    }
+
+    /// Those of a new job's `ranks` ranks that live in this process. A test that checks only what
+    /// each of them holds works across processes too.
+    pub fn job(&self, ranks: usize) -> Result<Vec<Communicator>> {
+        self.job_with(ranks, |builder| builder)
+    }
+
+    /// [`Self::job`], with further settings.
+    pub fn job_with(
+        &self,
+        ranks: usize,
+        adjust: impl FnOnce(Builder) -> Builder,
+    ) -> Result<Vec<Communicator>> {
+        adjust(self.builder()).local(ranks)
+    }
+
+    pub fn window<T: Pod>(&self, comm: &Communicator, len: usize) -> Result<Window<T>> {
+        comm.window_in(self.location, len)
+    }
+
+    pub fn window_of<T: Pod>(&self, comm: &Communicator, elements: &[T]) -> Result<Window<T>> {
+        let window = self.window(comm, elements.len())?;
+        window.write(0, elements).map(|()| window)
+    }
+}

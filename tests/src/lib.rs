@@ -1,0 +1,13 @@
+//! The tests' kernels, and the harness that runs each test on every back end.
+#![no_std]
+#![allow(missing_docs, reason = "each kernel is explained by the test that launches it")]
+
+outrigger_device::kernel_crate!();
+
+#[cfg(not(target_arch = "nvptx64"))]
+extern crate std;
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub mod harness;
+
+pub mod transfers;
