@@ -1,0 +1,37 @@
+//! The `outrigger` command.
+
+#[macro_use]
+mod console;
+mod demo;
+mod job;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// GPU-initiated communication for Rust kernels
+#[derive(Parser)]
+#[command(name = "outrigger", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Demo(args) => demo::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wants, as in `outrigger perf put | head -1`.
+        Err(error) if error.is::<console::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            console::error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
