@@ -13,7 +13,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-pub(crate) const CONTROL_SERIAL: u32 = 0;
+pub(crate) use crate::transport::CONTROL_SERIAL;
+
 /// How often a wait for peers looks for a fault.
 const FAULT_POLL: Duration = Duration::from_millis(10);
 
@@ -39,6 +40,11 @@ pub(crate) trait Peers: Send + Sync {
 
     /// This rank will name the window no more. May run on any thread, and must make no CUDA call.
     fn release(&self, serial: u32);
+
+    /// Whether a peer still needs this rank's proxy for what it has posted.
+    fn is_needed(&self) -> bool {
+        false
+    }
 
     /// This rank has closed, which releases all its windows.
     fn leave(&self);

@@ -79,4 +79,6 @@ pub use window::Window;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
+    #[cfg(fuzzing)]
+    pub use crate::transport::ucx::rig::receive_anything as fuzz_ucx;
 }

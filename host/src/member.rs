@@ -271,7 +271,8 @@ impl Member {
 
     fn await_landing(&self) -> Result<()> {
         let (start, mut backoff) = (Instant::now(), Backoff::new(Duration::ZERO));
-        while !self.seat.health.is_over() && !self.seat.proxy.lock().is_drained() {
+        let is_open = || self.registry.is_needed() || !self.seat.proxy.lock().is_drained();
+        while !self.seat.health.is_over() && is_open() {
             if start.elapsed() > self.seat.settings.host_timeout() {
                 self.seat.health.fail(Cause::Timeout, "operations were still open at shutdown");
             }

@@ -122,6 +122,11 @@ impl Registry {
         Ok(())
     }
 
+    /// Whether a peer still needs this rank's proxy.
+    pub fn is_needed(&self) -> bool {
+        self.peers.is_needed()
+    }
+
     /// No kernel of this rank may be running.
     pub fn close(&self) {
         self.seat.proxy.lock().close();

@@ -14,7 +14,7 @@ use crate::ring::{CommandWriter, GfdConsumer, TriggerConsumer};
 use crate::settings::Settings;
 use crate::transport::{Local, Remote, Windows};
 use outrigger_shared::handle::CommHandle;
-use outrigger_shared::{Cause, Gfd, Operation};
+use outrigger_shared::{Cause, Gfd, Operation, Rank};
 use router::Router;
 use std::sync::Arc;
 
@@ -260,6 +260,11 @@ impl Proxy {
     /// Whether all that it has popped or received has landed.
     pub fn is_drained(&self) -> bool {
         self.router.is_drained()
+    }
+
+    /// Whether operations between this rank and `peer` are under way in the remote transport.
+    pub fn is_busy_with(&self, peer: Rank) -> bool {
+        self.router.remote.as_ref().is_some_and(|remote| !remote.is_drained_with(peer))
     }
 
     /// Closes the transport and lets go of every window. No mover may be running.

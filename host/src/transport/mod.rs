@@ -3,13 +3,15 @@
 
 mod local;
 mod request;
+pub(crate) mod ucx;
 mod windows;
 
 pub(crate) use local::{Add, Local};
 pub(crate) use request::{Far, Near, Request, Signal, Transfer};
-pub(crate) use windows::{Extent, Windows};
+pub(crate) use windows::{CONTROL_SERIAL, Extent, Windows};
 
 use crate::fault::Finding;
+use outrigger_shared::Rank;
 
 /// A transport to peers whose memory is not mapped here.
 ///
@@ -17,6 +19,8 @@ use crate::fault::Finding;
 /// and *completed* once (it has landed), both through [`Local::complete`] and in its lane's order.
 /// Its counter is raised before it completes. Requests that arrive from rank `r` go through
 /// [`Local::inbound`]`(r)`.
+///
+/// A request to a rank that has closed is a fault, so a job's ranks must drain before any closes.
 pub(crate) trait Remote: Send {
     /// Takes `request`, the next of `lane`; or returns false, and is offered it again later.
     fn submit(
@@ -32,6 +36,9 @@ pub(crate) trait Remote: Send {
 
     /// Whether all that it took has landed, and all that it received has been applied.
     fn is_drained(&self) -> bool;
+
+    /// [`Self::is_drained`], as far as `peer` is concerned.
+    fn is_drained_with(&self, peer: Rank) -> bool;
 
     /// The oldest request of `lane` that has not landed, for a stall report.
     fn oldest(&self, lane: u32) -> Option<Request>;

@@ -5,6 +5,9 @@ use crate::region::{Location, Region};
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+/// The serial number of a rank's control block.
+pub(crate) const CONTROL_SERIAL: u32 = 0;
+
 /// One rank's part of a window.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
@@ -41,6 +44,8 @@ pub(crate) struct Windows {
     slots: Box<[Window; WINDOW_SLOTS]>,
     /// What peers may name, which lasts until all of them have let go.
     published: HashMap<u32, Arc<Region>>,
+    /// The highest serial number ever published.
+    newest: u32,
     /// Memory that commands before a position may still touch.
     retired: VecDeque<(u64, Vec<Arc<Region>>)>,
 }
@@ -50,6 +55,7 @@ impl Windows {
         Self {
             slots: Box::new(std::array::from_fn(|_| Window::default())),
             published: HashMap::new(),
+            newest: CONTROL_SERIAL,
             retired: VecDeque::new(),
         }
     }
@@ -66,6 +72,12 @@ impl Windows {
 
     pub fn publish(&mut self, serial: u32, region: Arc<Region>) {
         self.published.insert(serial, region);
+        self.newest = self.newest.max(serial);
+    }
+
+    /// Whether the window once existed, and every rank has let go of it.
+    pub fn was_unpublished(&self, serial: u32) -> bool {
+        serial <= self.newest && !self.published.contains_key(&serial)
     }
 
     /// `position` is the mover's next, here and below.

@@ -7,7 +7,7 @@ mod setup;
 pub use setup::Setup;
 
 use libtest_mimic::{Arguments, Trial};
-use outrigger::{Backend, Communicator, Result};
+use outrigger::{Backend, Communicator, Result, Transport};
 use std::prelude::rust_2024::*;
 use std::sync::LazyLock;
 use std::{env, eprintln, format, panic};
@@ -28,6 +28,19 @@ pub const GPU: Need = Need {
                 .local(1)
                 .err()
                 .map(|error| error.to_string())
+        });
+        MISSING.clone()
+    },
+};
+
+pub const UCX: Need = Need {
+    name: "ucx",
+    missing: || {
+        static MISSING: LazyLock<Option<String>> = LazyLock::new(|| {
+            let builder = Communicator::builder().backend(Backend::Cpu).transport(Transport::Ucx);
+            // Only a library that is not there is a reason to skip: one that fails is a failure.
+            let error = builder.local(1).err()?.to_string();
+            error.contains("cannot load UCX").then_some(error)
         });
         MISSING.clone()
     },

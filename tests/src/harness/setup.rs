@@ -1,8 +1,8 @@
 //! The configurations that tests run in.
 
-use super::{GPU, Need};
+use super::{GPU, Need, UCX};
 use outrigger::device::Pod;
-use outrigger::{Backend, Builder, Communicator, Location, Mover, Result, Window};
+use outrigger::{Backend, Builder, Communicator, Location, Mover, Result, Transport, Window};
 use std::prelude::rust_2024::*;
 use std::time::Duration;
 use std::vec;
@@ -12,6 +12,7 @@ pub struct Setup {
     pub name: &'static str,
     pub backend: Backend,
     pub mover: Mover,
+    pub transport: Transport,
     /// Where [`Self::window`] puts windows.
     pub location: Location,
     pub seed: Option<u64>,
@@ -23,27 +24,37 @@ impl Setup {
             name: "cpu",
             backend: Backend::Cpu,
             mover: Mover::Resident,
+            transport: Transport::Auto,
             location: Location::Gpu,
             seed: None,
         };
         let cuda = Self { name: "cuda", backend: Backend::Cuda, ..cpu };
+        let ucx = Transport::Ucx;
         vec![
             Self { name: "cpu_host", location: Location::Host, ..cpu },
             Self { name: "cpu_seeded", seed: Some(1), ..cpu },
             Self { name: "cpu_driver", mover: Mover::Driver, ..cpu },
             Self { name: "cuda_host", location: Location::Host, ..cuda },
             Self { name: "cuda_driver", mover: Mover::Driver, ..cuda },
+            Self { name: "cpu_ucx", transport: ucx, ..cpu },
+            Self { name: "cpu_ucx_host", transport: ucx, location: Location::Host, ..cpu },
+            Self { name: "cuda_ucx", transport: ucx, ..cuda },
+            Self { name: "cuda_ucx_host", transport: ucx, location: Location::Host, ..cuda },
             cpu,
             cuda,
         ]
     }
 
     pub(super) fn needs(&self) -> Vec<Need> {
-        self.is_cuda().then_some(GPU).into_iter().collect()
+        self.is_cuda().then_some(GPU).into_iter().chain(self.is_ucx().then_some(UCX)).collect()
     }
 
     pub fn is_cuda(&self) -> bool {
         self.backend == Backend::Cuda
+    }
+
+    pub fn is_ucx(&self) -> bool {
+        self.transport == Transport::Ucx
     }
 
     /// The defaults, on either back end.
@@ -51,9 +62,13 @@ impl Setup {
         matches!(self.name, "cpu" | "cuda")
     }
 
-    /// `on_gpu` with the resident mover on a GPU, and `otherwise` where things are slower.
+    /// `on_gpu` with the resident mover and mapped peers on a GPU, and `otherwise` where things are slower.
     pub fn scale(&self, on_gpu: usize, otherwise: usize) -> usize {
-        if self.is_cuda() && self.mover == Mover::Resident { on_gpu } else { otherwise }
+        if self.is_cuda() && self.mover == Mover::Resident && !self.is_ucx() {
+            on_gpu
+        } else {
+            otherwise
+        }
     }
 
     /// This setup's settings, for a test to add its own to.
@@ -61,7 +76,7 @@ impl Setup {
         let timeout = Duration::from_secs(if self.is_cuda() { 5 } else { 60 });
         let builder =
             Communicator::builder().backend(self.backend).mover(self.mover).timeout(timeout);
-        self.seed.into_iter().fold(builder, Builder::seed)
+        self.seed.into_iter().fold(builder.transport(self.transport), Builder::seed)
     }
 
     /// Those of a new job's `ranks` ranks that live in this process. A test that checks only what

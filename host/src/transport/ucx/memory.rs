@@ -1,0 +1,139 @@
+//! This rank's memory as peers see it: what they may name, and how bytes get in and out of it.
+//!
+//! The proxy copies host memory itself. GPU memory is the mover's to touch.
+
+use super::trouble::Trouble;
+use super::wire::Address;
+use crate::region::Location;
+use crate::transport::{CONTROL_SERIAL, Extent, Local, Near, Windows};
+use outrigger_shared::{Cause, Operation};
+use std::ptr;
+
+/// Checks what peers name. It lasts for one step, in which no window comes or goes.
+pub struct Targets<'a> {
+    windows: &'a Windows,
+    signal_bytes: u64,
+    /// Most records name the same window as the one before.
+    last: Option<(u32, Extent)>,
+}
+
+impl<'a> Targets<'a> {
+    pub fn new(windows: &'a Windows, signal_bytes: u64) -> Self {
+        Self { windows, signal_bytes, last: None }
+    }
+
+    #[inline]
+    fn extent(&mut self, serial: u32) -> Option<Extent> {
+        if self.last.is_none_or(|(last, _)| last != serial) {
+            self.last = self.windows.published(serial).map(|region| (serial, Extent::of(region)));
+        }
+        self.last.map(|(_, extent)| extent)
+    }
+
+    /// Where the `bytes` at `at` are.
+    #[inline]
+    pub fn find(&mut self, operation: Operation, at: Address, bytes: u64) -> Result<Near, Trouble> {
+        let cause = match self.extent(at.window).filter(|_| at.window != CONTROL_SERIAL) {
+            None => Cause::BadWindow,
+            Some(extent) if !extent.holds(at.offset, bytes) => Cause::OutOfRange,
+            Some(Extent { address, location, .. }) => {
+                let address = address + at.offset;
+                if operation != Operation::AtomicAdd || address.is_multiple_of(8) {
+                    return Ok(Near { address, location });
+                }
+                Cause::Misaligned
+            }
+        };
+        Err(Trouble::Refused { cause, operation, at, bytes })
+    }
+
+    /// [`Self::find`] for a write. A sender may drop a window as soon as its launch ends, so a write
+    /// can arrive after every rank has let go. Nobody could see it, and the answer is `None`.
+    #[inline]
+    pub fn find_writable(
+        &mut self,
+        operation: Operation,
+        at: Address,
+        bytes: u64,
+    ) -> Result<Option<Near>, Trouble> {
+        match self.find(operation, at, bytes) {
+            Err(_) if self.windows.was_unpublished(at.window) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// The signal or semaphore at `offset` in the control block, of which peers may touch nothing else.
+    #[inline]
+    pub fn signal(&mut self, offset: u64) -> Result<Near, Trouble> {
+        match self.extent(CONTROL_SERIAL) {
+            Some(Extent { address, location, .. })
+                if offset.is_multiple_of(8) && offset < self.signal_bytes =>
+            {
+                Ok(Near { address: address + offset, location })
+            }
+            _ => {
+                let at = Address { window: CONTROL_SERIAL, offset };
+                Err(Trouble::Refused {
+                    cause: Cause::BadSignal,
+                    operation: Operation::Signal,
+                    at,
+                    bytes: 8,
+                })
+            }
+        }
+    }
+}
+
+/// Copies `len` bytes from a window to the staging address `to`. Returns whether that is left to the mover.
+///
+/// # Safety
+/// Both ranges must be valid, and the second the caller's to write.
+#[inline]
+pub unsafe fn read(to: usize, from: Near, len: usize, local: &mut Local) -> bool {
+    if from.location == Location::Gpu {
+        local.copy(to as u64, from.address, len as u64);
+        return true;
+    }
+    let from = ptr::with_exposed_provenance::<u8>(from.address as usize);
+    // SAFETY: the caller vouches for both, and no window lies in staging memory.
+    unsafe { from.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(to), len) };
+    false
+}
+
+/// Copies `data` to a window. Returns whether that is left to the mover.
+///
+/// # Safety
+/// `to` must be valid for that length. Over 8 bytes, `data` must be staging memory that stays as it
+/// is until the mover has passed this point.
+#[inline]
+pub unsafe fn write(to: Near, data: &[u8], local: &mut Local) -> bool {
+    if to.location == Location::Gpu {
+        match data.len() {
+            // The value rides in the command, which saves the GPU a read across the bus.
+            len @ ..=8 => local.store(to.address, value_of(data), len as u64),
+            len => local.copy(to.address, data.as_ptr().expose_provenance() as u64, len as u64),
+        }
+        return true;
+    }
+    let to = ptr::with_exposed_provenance_mut::<u8>(to.address as usize);
+    // SAFETY: the caller vouches for `to`, and no window lies in staging memory. A kernel may poll
+    // an aligned value, so that goes in one store, as the mover's does.
+    unsafe {
+        match (data.len(), to.addr().is_multiple_of(data.len())) {
+            (8, true) => to.cast::<u64>().write_volatile(value_of(data)),
+            (4, true) => to.cast::<u32>().write_volatile(value_of(data) as u32),
+            (2, true) => to.cast::<u16>().write_volatile(value_of(data) as u16),
+            (len, _) => to.copy_from_nonoverlapping(data.as_ptr(), len),
+        }
+    }
+    false
+}
+
+/// Up to 8 bytes as a little-endian number.
+#[inline]
+fn value_of(data: &[u8]) -> u64 {
+    match data.first_chunk() {
+        Some(&word) => u64::from_le_bytes(word),
+        None => data.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)),
+    }
+}

@@ -1,0 +1,86 @@
+//! The transport between hosts: batched active messages over UCX. `docs/ucx.md` describes it.
+//!
+//! A request goes from `exchange` through `outbound`, `draft` and `link` to the `carrier`, and at
+//! its target through `inbound` and `apply` to the local transport. Only `ucp` knows of UCX.
+
+mod apply;
+mod carrier;
+mod draft;
+mod exchange;
+mod inbound;
+mod link;
+mod memory;
+mod outbound;
+mod pool;
+mod proof;
+#[cfg(any(test, fuzzing))]
+pub mod rig;
+#[cfg(test)]
+mod tests;
+mod trouble;
+mod ucp;
+mod wire;
+
+pub(crate) use exchange::STAGING_BYTES;
+pub(crate) use ucp::Reach;
+
+use super::Remote;
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::region::Region;
+use crate::settings::Settings;
+use exchange::Exchange;
+use outrigger_shared::Rank;
+use proof::Credentials;
+use std::sync::Arc;
+use ucp::Worker;
+
+/// Every rank's [`Listener::address`], in rank order.
+pub(crate) type Addresses = Arc<[Vec<u8>]>;
+
+/// A UCX worker that has an address, and does not know its peers yet.
+pub(crate) struct Listener {
+    /// Before `staging`, which it uses until it is dropped.
+    worker: Worker,
+    staging: Region,
+    address: Vec<u8>,
+    signal_bytes: u64,
+}
+
+impl Listener {
+    /// Loads UCX and starts a worker. `staging` is [`STAGING_BYTES`] of pinned host memory.
+    pub fn open(settings: &Settings, reach: Reach, staging: Region) -> Result<Self> {
+        let unavailable = |error: ucp::UcxError| Error::Unavailable(error.to_string());
+        // SAFETY: the worker and the region stay together, and the worker is dropped first.
+        let mut worker =
+            unsafe { Worker::new(reach, settings.ranks, &staging) }.map_err(unavailable)?;
+        let address = worker.address().map_err(unavailable)?;
+        Ok(Self { worker, staging, address, signal_bytes: Layout::new(settings).signal_bytes })
+    }
+
+    pub fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    /// Joins the job whose key is `key`. No connection is made until a peer is first used.
+    ///
+    /// # Safety
+    /// The address of each rank that will be used must be what its listener gave: UCX does not check it.
+    pub unsafe fn connect(
+        self,
+        rank: Rank,
+        addresses: Addresses,
+        key: &[u8; 32],
+    ) -> Box<dyn Remote> {
+        // SAFETY: the caller vouches for the addresses.
+        Box::new(unsafe { self.into_exchange(Credentials { key: *key, rank, addresses }) })
+    }
+
+    /// # Safety
+    /// As for [`Self::connect`].
+    unsafe fn into_exchange(mut self, credentials: Credentials) -> Exchange<Worker> {
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { self.worker.introduce(credentials.addresses.clone()) };
+        Exchange::new(self.worker, self.staging, credentials, self.signal_bytes)
+    }
+}

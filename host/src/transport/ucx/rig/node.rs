@@ -1,0 +1,233 @@
+//! One rank: its memory, its transports, and a mover that runs only when told to.
+
+use crate::backend::Device;
+use crate::fault::Finding;
+use crate::region::{Location, Region};
+use crate::ring::{CommandReader, CommandWriter, Mailbox};
+use crate::transport::ucx::STAGING_BYTES;
+use crate::transport::ucx::carrier::Carrier;
+use crate::transport::ucx::exchange::Exchange;
+use crate::transport::{CONTROL_SERIAL, Far, Local, Near, Remote, Request, Transfer, Windows};
+use outrigger_shared::Rank;
+use outrigger_shared::command::{Command, RING_SLOTS, kind};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub const KEY: [u8; 32] = [7; 32];
+/// The serial numbers of a node's two windows.
+pub const ON_GPU: u32 = 1;
+pub const ON_HOST: u32 = 2;
+/// Lanes to each peer. Lane `n * ranks + peer` is the `n`th.
+pub const LANES: u32 = 2;
+
+/// The control block has signals, then one counter, then the lanes' counts.
+pub const SIGNAL_BYTES: u64 = 64;
+const COUNTER: u64 = SIGNAL_BYTES;
+const COMPLETED: u64 = COUNTER + 8;
+/// The ring's place in the pinned block, after the mailbox.
+const RING: u64 = 4096;
+/// Bytes on each side of a window that nothing may touch.
+const GUARD: u64 = 64;
+
+pub struct Node<C> {
+    pub exchange: Exchange<C>,
+    pub windows: Windows,
+    pub local: Local,
+    ranks: u32,
+    ring: CommandReader,
+    /// The control block and the two windows, by serial number.
+    regions: [Arc<Region>; 3],
+    staging: Range<u64>,
+    /// What the transport has not taken yet, lane by lane.
+    backlogs: Vec<VecDeque<Request>>,
+    pub posted: u64,
+    pub settled: u64,
+}
+
+pub fn allocate(bytes: u64, location: Location) -> Region {
+    Device::Cpu.allocate(bytes, location).expect("there is memory for the rig")
+}
+
+fn guarded(bytes: u64, location: Location) -> Arc<Region> {
+    let whole = allocate(bytes + 2 * GUARD, location);
+    // SAFETY: the bytes are inside their owner.
+    Arc::new(
+        unsafe { Region::new(whole.address + GUARD, bytes, location, whole) }
+            .expect("they are mapped"),
+    )
+}
+
+/// # Safety
+/// The bytes must be valid, and nothing else may use them while the slice lives.
+unsafe fn bytes_at<'a>(address: u64, len: u64) -> &'a mut [u8] {
+    // SAFETY: the caller vouches for them.
+    unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len as usize) }
+}
+
+/// A position in a peer's window.
+pub fn far(serial: u32, offset: u64) -> Far {
+    let location = if serial == ON_HOST { Location::Host } else { Location::Gpu };
+    Far { serial, offset, address: offset, location }
+}
+
+impl<C: Carrier> Node<C> {
+    pub fn new(staging: u64, bytes: u64, ranks: u32, exchange: Exchange<C>) -> Self {
+        let lanes = LANES * ranks;
+        let pinned =
+            Arc::new(allocate(RING + RING_SLOTS * size_of::<Command>() as u64, Location::Host));
+        let (slots, mailbox) = (pinned.address + RING, Mailbox::new(pinned));
+        // SAFETY: the ring is new, and lies in the mailbox's region.
+        let (writer, ring) = unsafe {
+            (CommandWriter::new(slots, mailbox.clone()), CommandReader::new(slots, mailbox))
+        };
+        let control = guarded(COMPLETED + 4 * u64::from(lanes), Location::Gpu);
+        let local = Local::new(writer, control.address + COMPLETED, lanes, ranks);
+        let regions = [control, guarded(bytes, Location::Gpu), guarded(bytes, Location::Host)];
+        let mut windows = Windows::new();
+        (CONTROL_SERIAL..)
+            .zip(&regions)
+            .for_each(|(serial, region)| windows.publish(serial, region.clone()));
+        let (staging, backlogs) =
+            (staging..staging + STAGING_BYTES, vec![VecDeque::new(); lanes as usize]);
+        Self {
+            exchange,
+            windows,
+            local,
+            ranks,
+            ring,
+            regions,
+            staging,
+            backlogs,
+            posted: 0,
+            settled: 0,
+        }
+    }
+
+    pub fn near(&self, serial: u32, offset: u64) -> Near {
+        let region = &self.regions[serial as usize];
+        Near { address: region.address + offset, location: region.location }
+    }
+
+    pub fn memory(&mut self, serial: u32) -> &mut [u8] {
+        let region = &self.regions[serial as usize];
+        // SAFETY: the region is live, and only the node's own methods touch it.
+        unsafe { bytes_at(region.address, region.bytes) }
+    }
+
+    /// Queues a request on the `nth` lane to its peer.
+    pub fn post_on(&mut self, nth: u32, request: Request) {
+        self.backlogs[(nth * self.ranks + request.peer.0) as usize].push_back(request);
+        self.posted += 1;
+    }
+
+    pub fn post(&mut self, peer: u32, transfer: Transfer) {
+        self.post_on(0, Request { peer: Rank(peer), transfer, ..Request::default() });
+    }
+
+    /// One step of the proxy.
+    pub fn step_proxy(&mut self) -> Result<(), Finding> {
+        for (lane, backlog) in (0..).zip(&mut self.backlogs) {
+            while backlog
+                .pop_front_if(|request| {
+                    self.exchange.submit(lane, request, &mut self.local, &self.windows)
+                })
+                .is_some()
+            {}
+        }
+        self.exchange.progress(&mut self.local, &self.windows)?;
+        self.local.progress();
+        Ok(())
+    }
+
+    /// Runs at most `count` of the mover's commands.
+    pub fn step_mover(&mut self, count: usize) {
+        for _ in 0..count {
+            let Some(command) = self.ring.pop() else { break };
+            self.run(command);
+        }
+        self.ring.report_done();
+    }
+
+    pub fn step(&mut self) -> Result<(), Finding> {
+        self.step_proxy().map(|()| self.step_mover(usize::MAX))
+    }
+
+    fn run(&mut self, command: Command) {
+        let (target, value) = (command.target(), command.value());
+        match command.kind() {
+            kind::COPY => {
+                let (source, len) = (command.source(), command.length().into());
+                assert!(self.staging.contains(&source) != self.staging.contains(&target));
+                self.reach(target, len).copy_from_slice(self.reach(source, len));
+            }
+            kind::STORE => self
+                .reach(target, command.width().into())
+                .copy_from_slice(&value.to_le_bytes()[..command.width() as usize]),
+            kind::ADD => {
+                let word: &mut u64 = bytemuck::from_bytes_mut(self.reach(target, 8));
+                *word = word.wrapping_add(value);
+            }
+            kind::COMPLETE => {
+                *bytemuck::from_bytes_mut::<u32>(self.reach(target, 4)) += command.completed();
+                self.settled += u64::from(command.settled());
+            }
+            _ => {}
+        }
+    }
+
+    /// Panics unless the bytes lie in one of the node's regions.
+    fn reach<'a>(&self, address: u64, len: u64) -> &'a mut [u8] {
+        let regions =
+            self.regions.iter().map(|region| region.address..region.address + region.bytes);
+        let mut allowed = regions.chain([self.staging.clone()]);
+        assert!(
+            allowed.any(|range| range.start <= address && address + len <= range.end),
+            "a command leaves its window"
+        );
+        // SAFETY: they have just been checked, and the two ends of a copy are in different regions.
+        unsafe { bytes_at(address, len) }
+    }
+
+    /// Whether the bytes round every window are as they were.
+    pub fn guards_hold(&self) -> bool {
+        let guards = self
+            .regions
+            .iter()
+            .flat_map(|region| [region.address - GUARD, region.address + region.bytes]);
+        // SAFETY: `guarded` allocated them.
+        guards.flat_map(|guard| unsafe { bytes_at(guard, GUARD) }).all(|byte| *byte == 0)
+    }
+}
+
+#[cfg(test)]
+impl<C: Carrier> Node<C> {
+    pub fn word(&mut self, serial: u32, offset: u64) -> u64 {
+        bytemuck::pod_read_unaligned(&self.memory(serial)[offset as usize..][..8])
+    }
+
+    pub fn counter_address(&self) -> u64 {
+        self.near(CONTROL_SERIAL, COUNTER).address
+    }
+
+    pub fn counter(&mut self) -> u64 {
+        self.word(CONTROL_SERIAL, COUNTER)
+    }
+
+    /// How many requests of the `nth` lane to `peer` have completed.
+    pub fn completed(&mut self, nth: u32, peer: u32) -> u32 {
+        let offset = COMPLETED as usize + 4 * (nth * self.ranks + peer) as usize;
+        bytemuck::pod_read_unaligned(&self.memory(CONTROL_SERIAL)[offset..][..4])
+    }
+
+    pub fn not_taken(&self) -> usize {
+        self.backlogs.iter().map(VecDeque::len).sum()
+    }
+
+    /// Whether every request has settled and completed, and nothing is under way.
+    pub fn is_done(&mut self) -> bool {
+        let completed =
+            (0..LANES * self.ranks).map(|lane| u64::from(self.completed(0, lane))).sum::<u64>();
+        (completed, self.settled) == (self.posted, self.posted) && self.exchange.is_drained()
+    }
+}

@@ -1,0 +1,58 @@
+//! The transport without kernels. Those in `real` need UCX, and `cargo xtask test` runs them.
+
+mod flow;
+mod ordering;
+mod real;
+mod refusals;
+
+use super::carrier::Carrier;
+use super::rig::node::{Node, far};
+use crate::fault::Finding;
+use crate::transport::{Request, Signal, Transfer};
+use outrigger_shared::Rank;
+use std::time::{Duration, Instant};
+
+const MIB: u64 = 1 << 20;
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Steps `nodes` until `done` or a fault.
+fn try_run_until<C: Carrier>(
+    nodes: &mut [Node<C>],
+    mut done: impl FnMut(&mut [Node<C>]) -> bool,
+) -> Result<(), Finding> {
+    let start = Instant::now();
+    while !done(nodes) {
+        assert!(start.elapsed() < PATIENCE, "the transport is stuck");
+        nodes.iter_mut().try_for_each(Node::step)?;
+    }
+    Ok(())
+}
+
+fn run_until<C: Carrier>(nodes: &mut [Node<C>], done: impl FnMut(&mut [Node<C>]) -> bool) {
+    try_run_until(nodes, done).unwrap();
+}
+
+fn finish<C: Carrier>(nodes: &mut [Node<C>]) {
+    run_until(nodes, |nodes| nodes.iter_mut().all(Node::is_done));
+    assert!(nodes.iter().all(Node::guards_hold));
+}
+
+fn fault_of<C: Carrier>(nodes: &mut [Node<C>]) -> Finding {
+    try_run_until(nodes, |_| false).unwrap_err()
+}
+
+fn scramble(bytes: &mut [u8], seed: u64) {
+    fastrand::Rng::with_seed(seed).fill(bytes);
+}
+
+/// A put between the same offsets of the windows numbered `serial`.
+fn put<C: Carrier>(node: &Node<C>, serial: u32, offset: u64, bytes: u64) -> Transfer {
+    Transfer::Put { from: node.near(serial, offset), to: far(serial, offset), bytes }
+}
+
+/// A request that adds 1 to the signal at `offset`.
+fn signalled(peer: u32, transfer: Transfer, offset: u64) -> Request {
+    let signal = Some(Signal { offset, amount: 1, sole_writer: false });
+    Request { peer: Rank(peer), transfer, signal, ..Request::default() }
+}

@@ -1,0 +1,130 @@
+//! Over the real library, on loopback.
+
+use super::{MIB, fault_of, finish, flow, put, run_until, scramble, signalled};
+use crate::region::Location;
+use crate::settings::Wishes;
+use crate::transport::ucx::proof::Credentials;
+use crate::transport::ucx::rig::node::{self, KEY, Node, ON_GPU, ON_HOST};
+use crate::transport::ucx::ucp::Worker;
+use crate::transport::ucx::{Addresses, Listener, Reach, STAGING_BYTES};
+use crate::transport::{CONTROL_SERIAL, Remote, Transfer};
+use outrigger_shared::{Cause, Rank};
+
+/// A rank for each key.
+fn job(keys: &[[u8; 32]], bytes: u64) -> Vec<Node<Worker>> {
+    let settings = Wishes::default().settle(keys.len()).unwrap();
+    let open = |_| {
+        Listener::open(&settings, Reach::Host, node::allocate(STAGING_BYTES, Location::Host))
+            .unwrap()
+    };
+    let listeners: Vec<_> = keys.iter().map(open).collect();
+    let addresses: Addresses =
+        listeners.iter().map(|listener| listener.address().to_vec()).collect();
+    let node = |(rank, listener): (u32, Listener)| {
+        let credentials = Credentials {
+            key: keys[rank as usize],
+            rank: Rank(rank),
+            addresses: addresses.clone(),
+        };
+        // SAFETY: the addresses are the listeners' own.
+        Node::new(listener.staging.address, bytes, settings.ranks, unsafe {
+            listener.into_exchange(credentials)
+        })
+    };
+    (0..).zip(listeners).map(node).collect()
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn stalled_peers_hold_up_no_other() {
+    flow::stalled_peers_hold_up_no_other(&mut job(&[KEY; 5], flow::WINDOW));
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_peer_without_the_key_changes_nothing_and_stops_nobody() {
+    let mut nodes = job(&[KEY, KEY, [8; 32]], MIB);
+    nodes[2].memory(ON_HOST).fill(1);
+    // One message comes with its header, and the other is only offered.
+    for (bytes, strangers) in [(8, 1), (MIB, 2)] {
+        let transfer = put(&nodes[2], ON_HOST, 0, bytes);
+        nodes[2].post_on(0, signalled(0, transfer, 0));
+        run_until(&mut nodes, |nodes| nodes[0].exchange.strangers == strangers);
+    }
+    assert!(nodes[0].exchange.is_drained() && nodes[0].local.ring.position() == 0);
+
+    scramble(nodes[1].memory(ON_GPU), 1);
+    let transfer = put(&nodes[1], ON_GPU, 0, MIB);
+    nodes[1].post(0, transfer);
+    run_until(&mut nodes, |nodes| nodes[1].is_done());
+    assert!(nodes[1].memory(ON_GPU).to_vec() == nodes[0].memory(ON_GPU));
+    assert!(
+        nodes[0].memory(ON_HOST).iter().all(|&byte| byte == 0)
+            && nodes[0].word(CONTROL_SERIAL, 0) == 0
+    );
+    assert_eq!(nodes[2].completed(0, 0), 0);
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_peer_that_goes_is_named_whenever_that_is() {
+    for steps in [None, Some(0), Some(3)] {
+        let mut nodes = job(&[KEY; 2], 32 * MIB);
+        if steps.is_some() {
+            nodes[0].post_on(0, signalled(1, Transfer::None, 0));
+            finish(&mut nodes);
+        }
+        for (peer, node) in [1, 0].into_iter().zip(&mut nodes) {
+            node.post(peer, put(node, ON_GPU, 0, 32 * MIB));
+        }
+        (0..steps.unwrap_or(0)).for_each(|_| nodes.iter_mut().try_for_each(Node::step).unwrap());
+        nodes.pop();
+        let fault = fault_of(&mut nodes).fault;
+        assert_eq!((fault.cause(), fault.peer()), (Cause::PeerLost, Some(Rank(1))));
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn the_library_takes_no_signal_patches_no_code_and_loads_no_gpu_module() {
+    let mut nodes = job(&[KEY; 2], MIB);
+    let transfer = put(&nodes[0], ON_GPU, 0, MIB);
+    nodes[0].post(1, transfer);
+    finish(&mut nodes);
+
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(
+        maps.contains("libucp") && !maps.contains("libuct_cuda") && !maps.contains("libucm_cuda")
+    );
+    // The file behind an address, and the address's offset in that.
+    let source_of = |address: usize| {
+        maps.lines().find_map(|line| {
+            let [range, _, offset, _, _, path] = line.split_whitespace().collect::<Vec<_>>()[..]
+            else {
+                return None;
+            };
+            let hex = |digits| usize::from_str_radix(digits, 16).unwrap();
+            let (start, end) = range.split_once('-')?;
+            (hex(start)..hex(end))
+                .contains(&address)
+                .then(|| (path, address - hex(start) + hex(offset)))
+        })
+    };
+    for signal in 1..32 {
+        // SAFETY: the struct is plain data, and without a new action the call only reads.
+        let handler = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        };
+        assert!(
+            source_of(handler).is_none_or(|(path, _)| !path.contains("libucs")),
+            "signal {signal}"
+        );
+    }
+    for function in [libc::mmap as *const [u8; 8], libc::munmap as *const [u8; 8]] {
+        let (path, offset) = source_of(function.addr()).unwrap();
+        // SAFETY: code is readable, and these functions are longer than that.
+        assert_eq!(unsafe { *function }, std::fs::read(path).unwrap()[offset..][..8]);
+    }
+}

@@ -1,0 +1,28 @@
+//! Bindings to UCP, the upper layer of UCX, which is loaded at run time.
+//!
+//! `sys` declares the C interface, `library` loads it, `context` configures it, and `worker` is
+//! the carrier that the transport uses.
+
+mod callbacks;
+mod context;
+mod environment;
+mod library;
+mod sys;
+mod worker;
+
+pub(crate) use context::Reach;
+pub(super) use worker::Worker;
+
+/// Why UCX could not be loaded, or which of its calls failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum UcxError {
+    #[error(
+        "cannot load UCX: {0}. Install UCX 1.13 or later (libucx0 on Debian and Ubuntu, ucx \
+         elsewhere), or set OUTRIGGER_UCX_LIBRARY to the path of its libucp.so.0"
+    )]
+    Missing(String),
+    #[error("UCX {0}.{1} is too old: 1.13 or later is needed")]
+    TooOld(u32, u32),
+    #[error("UCX could not {action}: {status}")]
+    Call { action: &'static str, status: String },
+}

@@ -1,0 +1,203 @@
+//! The part of `ucp/api/ucp.h` that the transport uses, as of UCX 1.13.
+//!
+//! UCP reads only the fields that a struct's mask names, and later versions only append fields, so
+//! these layouts hold for every 1.x.
+
+use bytemuck::Zeroable;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::offset_of;
+
+/// The version whose layouts these are.
+pub const API_VERSION: (c_uint, c_uint) = (1, 13);
+
+/// Any of UCP's opaque pointers.
+pub type Handle = *mut c_void;
+/// `ucs_status_t`, a packed enum.
+pub type Status = i8;
+/// `ucs_status_ptr_t`: null for success, a small negative number for an error, or a request.
+pub type StatusPtr = *mut c_void;
+
+pub const OK: Status = 0;
+pub const IN_PROGRESS: Status = 1;
+pub const ERR_LAST: Status = -100;
+
+pub const PARAM_FEATURES: u64 = 1 << 0;
+pub const PARAM_ESTIMATED_NUM_EPS: u64 = 1 << 6;
+pub const FEATURE_AM: u64 = 1 << 6;
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct Params {
+    pub field_mask: u64,
+    pub features: u64,
+    request_size: usize,
+    request_init: Handle,
+    request_cleanup: Handle,
+    tag_sender_mask: u64,
+    mt_workers_shared: c_int,
+    pub estimated_num_eps: usize,
+    estimated_num_ppn: usize,
+    name: *const c_char,
+}
+
+pub const WORKER_THREAD_MODE: u64 = 1 << 0;
+pub const WORKER_FLAGS: u64 = 1 << 5;
+pub const WORKER_FLAG_IGNORE_REQUEST_LEAK: u64 = 1 << 0;
+pub const THREAD_MODE_SERIALIZED: c_int = 1;
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct WorkerParams {
+    pub field_mask: u64,
+    pub thread_mode: c_int,
+    cpu_mask: [u64; 16],
+    events: c_uint,
+    user_data: Handle,
+    event_fd: c_int,
+    pub flags: u64,
+    name: *const c_char,
+    am_alignment: usize,
+    client_id: u64,
+}
+
+pub const EP_REMOTE_ADDRESS: u64 = 1 << 0;
+pub const EP_ERR_HANDLING_MODE: u64 = 1 << 1;
+pub const EP_ERR_HANDLER: u64 = 1 << 2;
+pub const ERR_HANDLING_MODE_PEER: c_int = 1;
+pub const EP_CLOSE_FLAG_FORCE: u32 = 1 << 0;
+
+pub type ErrorCallback = unsafe extern "C" fn(arg: Handle, endpoint: Handle, status: Status);
+
+/// `ucp_ep_params_t`, up to the last field that is set.
+#[repr(C)]
+pub struct EpParams {
+    pub field_mask: u64,
+    pub address: *const u8,
+    pub err_mode: c_int,
+    pub err_callback: ErrorCallback,
+    pub err_arg: Handle,
+    pub unset: [u64; 8],
+}
+
+pub const MEM_MAP_ADDRESS: u64 = 1 << 0;
+pub const MEM_MAP_LENGTH: u64 = 1 << 1;
+pub const MEM_MAP_MEMORY_TYPE: u64 = 1 << 4;
+pub const MEMORY_TYPE_HOST: c_int = 0;
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct MemMapParams {
+    pub field_mask: u64,
+    pub address: Handle,
+    pub length: usize,
+    flags: c_uint,
+    prot: c_uint,
+    pub memory_type: c_int,
+}
+
+pub const OP_CALLBACK: u32 = 1 << 1;
+pub const OP_USER_DATA: u32 = 1 << 2;
+pub const OP_FLAGS: u32 = 1 << 4;
+pub const OP_MEMORY_TYPE: u32 = 1 << 6;
+pub const OP_MEMH: u32 = 1 << 8;
+pub const AM_SEND_EAGER: u32 = 1 << 1;
+pub const AM_SEND_RNDV: u32 = 1 << 2;
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct RequestParams {
+    pub op_attr_mask: u32,
+    pub flags: u32,
+    request: Handle,
+    /// A union of callbacks; the operation decides which.
+    pub callback: *const c_void,
+    datatype: u64,
+    pub user_data: Handle,
+    reply_buffer: Handle,
+    pub memory_type: c_int,
+    recv_info: Handle,
+    pub memh: Handle,
+}
+
+/// The id, flags, callback and argument fields of [`AmHandlerParams`].
+pub const AM_HANDLER_ALL_FIELDS: u64 = 0b1111;
+pub const AM_FLAG_WHOLE_MSG: u32 = 1 << 0;
+pub const AM_RECV_RNDV: u64 = 1 << 17;
+
+pub type AmCallback = unsafe extern "C" fn(
+    arg: Handle,
+    header: *const u8,
+    header_length: usize,
+    data: Handle,
+    length: usize,
+    params: *const AmRecvParams,
+) -> Status;
+
+#[repr(C)]
+pub struct AmHandlerParams {
+    pub field_mask: u64,
+    pub id: c_uint,
+    pub flags: u32,
+    pub callback: AmCallback,
+    pub arg: Handle,
+}
+
+#[repr(C)]
+pub struct AmRecvParams {
+    pub recv_attr: u64,
+    reply_ep: Handle,
+}
+
+// What a C compiler makes of the header on a 64-bit target.
+const _: () = {
+    assert!(size_of::<Params>() == 80 && offset_of!(Params, estimated_num_eps) == 56);
+    assert!(size_of::<WorkerParams>() == 200 && offset_of!(WorkerParams, flags) == 168);
+    assert!(size_of::<EpParams>() == 104 && offset_of!(EpParams, err_arg) == 32);
+    assert!(size_of::<MemMapParams>() == 40 && offset_of!(MemMapParams, memory_type) == 32);
+    assert!(size_of::<RequestParams>() == 72 && offset_of!(RequestParams, memh) == 64);
+    assert!(size_of::<AmHandlerParams>() == 32);
+};
+
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        /// UCP's entry points.
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Api {
+            /// # Safety
+            ///
+            /// `library` is `libucp`, and is never unloaded.
+            pub unsafe fn resolve(library: &libloading::Library) -> Result<Self, libloading::Error> {
+                // SAFETY: each type is the header's declaration of that name.
+                unsafe { Ok(Self { $($name: *library.get(stringify!($name))?,)* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    fn ucs_status_string(Status) -> *const c_char;
+    fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
+    fn ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
+    fn ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
+    fn ucp_config_release(Handle);
+    fn ucp_init_version(c_uint, c_uint, *const Params, Handle, *mut Handle) -> Status;
+    fn ucp_cleanup(Handle);
+    fn ucp_mem_map(Handle, *const MemMapParams, *mut Handle) -> Status;
+    fn ucp_mem_unmap(Handle, Handle) -> Status;
+    fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
+    fn ucp_worker_destroy(Handle);
+    fn ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> Status;
+    fn ucp_worker_release_address(Handle, *mut u8);
+    fn ucp_worker_set_am_recv_handler(Handle, *const AmHandlerParams) -> Status;
+    fn ucp_worker_progress(Handle) -> c_uint;
+    fn ucp_ep_create(Handle, *const EpParams, *mut Handle) -> Status;
+    fn ucp_ep_close_nbx(Handle, *const RequestParams) -> StatusPtr;
+    fn ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParams) -> StatusPtr;
+    fn ucp_am_recv_data_nbx(Handle, Handle, *mut u8, usize, *const RequestParams) -> StatusPtr;
+    fn ucp_am_data_release(Handle, Handle);
+    fn ucp_request_check_status(Handle) -> Status;
+    fn ucp_request_free(Handle);
+}

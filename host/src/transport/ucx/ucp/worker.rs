@@ -1,0 +1,228 @@
+//! A UCP worker, as a carrier: a message is an active message, and an offer is a rendezvous.
+
+use super::callbacks::{self, Inbox, Operation};
+use super::context::{self, Context, Reach};
+use super::sys::{self, Handle};
+use super::{UcxError, environment};
+use crate::region::Region;
+use crate::transport::ucx::carrier::{Body, Cargo, Carrier, Errand, Event, Offer};
+use crate::transport::ucx::pool::Block;
+use crate::transport::ucx::wire::RawHeader;
+use bytemuck::Zeroable;
+use outrigger_shared::Rank;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{ptr, slice};
+
+const MESSAGE_ID: u32 = 0;
+/// How long a dropped worker waits for UCX to cancel what is still in flight.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+pub struct Worker {
+    handle: Handle,
+    addresses: Arc<[Vec<u8>]>,
+    endpoints: HashMap<Rank, Handle>,
+    inbox: Rc<Inbox>,
+    context: Context,
+}
+
+// SAFETY: the worker is in UCX's serialized mode, every call into it takes `&mut self`, and every
+// clone of the `Rc` is reached only through it.
+unsafe impl Send for Worker {}
+
+impl Worker {
+    /// # Safety
+    /// `staging` must be host memory that outlives the worker, and hold every block that it is given.
+    pub unsafe fn new(reach: Reach, ranks: u32, staging: &Region) -> Result<Self, UcxError> {
+        let mut context = Context::new(reach, ranks)?;
+        // SAFETY: the caller vouches for the memory.
+        unsafe { context.register(staging.address as *mut u8, staging.bytes as usize) }?;
+        let api = context.api;
+
+        let mut params = sys::WorkerParams::zeroed();
+        params.field_mask = sys::WORKER_THREAD_MODE | sys::WORKER_FLAGS;
+        params.thread_mode = sys::THREAD_MODE_SERIALIZED;
+        params.flags = sys::WORKER_FLAG_IGNORE_REQUEST_LEAK;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is live.
+        let create = || unsafe { (api.ucp_worker_create)(context.handle, &params, &mut handle) };
+        api.check("create a worker", environment::with_defaults(context::tcp_defaults(), create))?;
+        let (events, peers, addresses, endpoints) = Default::default();
+        let worker = Self {
+            handle,
+            addresses,
+            endpoints,
+            inbox: Rc::new(Inbox { api, events, peers }),
+            context,
+        };
+
+        let handler = sys::AmHandlerParams {
+            field_mask: sys::AM_HANDLER_ALL_FIELDS,
+            id: MESSAGE_ID,
+            flags: sys::AM_FLAG_WHOLE_MSG,
+            callback: callbacks::on_message,
+            arg: Rc::as_ptr(&worker.inbox).cast_mut().cast(),
+        };
+        // SAFETY: the inbox outlives the UCP worker.
+        let status = unsafe { (api.ucp_worker_set_am_recv_handler)(handle, &handler) };
+        api.check("set a message handler", status)?;
+        Ok(worker)
+    }
+
+    /// What a peer needs to reach this worker.
+    pub fn address(&mut self) -> Result<Vec<u8>, UcxError> {
+        let api = self.context.api;
+        let (mut start, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: on success UCX lends `len` bytes at `start`, which are copied and given back.
+        unsafe {
+            api.check(
+                "tell its address",
+                (api.ucp_worker_get_address)(self.handle, &mut start, &mut len),
+            )?;
+            let address = slice::from_raw_parts(start, len).to_vec();
+            (api.ucp_worker_release_address)(self.handle, start);
+            Ok(address)
+        }
+    }
+
+    /// # Safety
+    /// The address of each rank that will be sent to must be a worker's [`Self::address`].
+    pub unsafe fn introduce(&mut self, addresses: Arc<[Vec<u8>]>) {
+        self.addresses = addresses;
+    }
+
+    /// The first call for a peer starts to connect, without waiting. Sends queue up meanwhile.
+    fn endpoint(&mut self, peer: Rank) -> Result<Handle, UcxError> {
+        if let Some(&endpoint) = self.endpoints.get(&peer) {
+            return Ok(endpoint);
+        }
+        let params = sys::EpParams {
+            field_mask: sys::EP_REMOTE_ADDRESS | sys::EP_ERR_HANDLING_MODE | sys::EP_ERR_HANDLER,
+            address: self.addresses[peer.index()].as_ptr(),
+            err_mode: sys::ERR_HANDLING_MODE_PEER,
+            err_callback: callbacks::on_error,
+            err_arg: Rc::as_ptr(&self.inbox).cast_mut().cast(),
+            unset: [0; 8],
+        };
+        let (api, mut endpoint) = (self.context.api, ptr::null_mut());
+        // SAFETY: the caller of `introduce` vouched for the address, and the inbox outlives the endpoint.
+        api.check("connect", unsafe { (api.ucp_ep_create)(self.handle, &params, &mut endpoint) })?;
+        self.endpoints.insert(peer, endpoint);
+        self.inbox.peers.borrow_mut().insert(endpoint, peer);
+        Ok(endpoint)
+    }
+
+    fn begin(
+        &mut self,
+        peer: Rank,
+        errand: Errand,
+        header: RawHeader,
+    ) -> (*mut Operation, sys::RequestParams) {
+        let mut params = sys::RequestParams::zeroed();
+        params.op_attr_mask = sys::OP_CALLBACK | sys::OP_USER_DATA | sys::OP_MEMORY_TYPE;
+        params.memory_type = sys::MEMORY_TYPE_HOST;
+        if !matches!(errand, Errand::Send(Cargo::None)) {
+            params.op_attr_mask |= sys::OP_MEMH;
+            params.memh = self.context.memory;
+        }
+        let operation =
+            Box::into_raw(Box::new(Operation { inbox: self.inbox.clone(), peer, errand, header }));
+        params.user_data = operation.cast();
+        (operation, params)
+    }
+}
+
+impl Carrier for Worker {
+    fn send(&mut self, peer: Rank, header: RawHeader, cargo: Cargo) {
+        let endpoint = match self.endpoint(peer) {
+            Ok(endpoint) => endpoint,
+            Err(error) => {
+                let ended = Event::Ended(peer, Errand::Send(cargo), Err(error.to_string()));
+                return self.inbox.events.borrow_mut().push_back(ended);
+            }
+        };
+        let (body, len, flags) = match &cargo {
+            Cargo::None => (ptr::null_mut(), 0, sys::AM_SEND_EAGER),
+            Cargo::Eager(block) => (block.as_ptr(), block.len(), sys::AM_SEND_EAGER),
+            Cargo::Offered(block) => (block.as_ptr(), block.len(), sys::AM_SEND_RNDV),
+        };
+        let (operation, mut params) = self.begin(peer, Errand::Send(cargo), header);
+        params.op_attr_mask |= sys::OP_FLAGS;
+        (params.flags, params.callback) = (flags, callbacks::on_sent as *const c_void);
+        let send = self.context.api.ucp_am_send_nbx;
+        // SAFETY: the operation owns the header and the block, and lives until the send ends.
+        unsafe {
+            let header = (&raw const (*operation).header).cast();
+            let started =
+                send(endpoint, MESSAGE_ID, header, size_of::<RawHeader>(), body, len, &params);
+            callbacks::finish_if_ended(operation, started);
+        }
+    }
+
+    unsafe fn fetch(&mut self, peer: Rank, offer: Offer, sequence: u64, into: Block) {
+        let (buffer, descriptor) = (into.as_ptr(), ptr::with_exposed_provenance_mut(offer.ticket));
+        let (operation, mut params) =
+            self.begin(peer, Errand::Fetch { sequence, into }, RawHeader::zeroed());
+        params.callback = callbacks::on_fetched as *const c_void;
+        // SAFETY: the caller vouches for the offer, and the operation owns the block.
+        unsafe {
+            let started = (self.context.api.ucp_am_recv_data_nbx)(
+                self.handle,
+                descriptor,
+                buffer,
+                offer.len,
+                &params,
+            );
+            callbacks::finish_if_ended(operation, started);
+        }
+    }
+
+    unsafe fn decline(&mut self, offer: Offer) {
+        let descriptor = ptr::with_exposed_provenance_mut(offer.ticket);
+        // SAFETY: the caller vouches for the offer.
+        unsafe { (self.context.api.ucp_am_data_release)(self.handle, descriptor) };
+    }
+
+    fn progress(&mut self) -> bool {
+        // SAFETY: the worker is live, and `&mut` keeps other threads out.
+        unsafe { (self.context.api.ucp_worker_progress)(self.handle) != 0 }
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.inbox.events.borrow_mut().pop_front()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let (api, deadline) = (self.context.api, Instant::now() + CLOSE_LIMIT);
+        let mut params = sys::RequestParams::zeroed();
+        (params.op_attr_mask, params.flags) = (sys::OP_FLAGS, sys::EP_CLOSE_FLAG_FORCE);
+        // SAFETY: each endpoint is closed once, each request is freed once, the offers are this
+        // worker's, and nothing uses the worker after it is destroyed.
+        unsafe {
+            let closing =
+                self.endpoints.values().map(|&endpoint| (api.ucp_ep_close_nbx)(endpoint, &params));
+            for request in
+                closing.filter(|&end| callbacks::status_of(end).is_none()).collect::<Vec<_>>()
+            {
+                while (api.ucp_request_check_status)(request) == sys::IN_PROGRESS
+                    && Instant::now() < deadline
+                {
+                    self.progress();
+                }
+                (api.ucp_request_free)(request);
+            }
+            // UCX warns of descriptors that were never given back.
+            while let Some(event) = self.next_event() {
+                if let Event::Message(_, Body::Offered(offer)) = event {
+                    self.decline(offer);
+                }
+            }
+            (api.ucp_worker_destroy)(self.handle);
+        }
+    }
+}
