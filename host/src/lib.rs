@@ -49,6 +49,7 @@ mod launch;
 mod layout;
 mod local_job;
 mod member;
+mod mock;
 mod proxy;
 mod region;
 mod registry;
@@ -78,6 +79,7 @@ pub use window::Window;
 /// For Outrigger's command line, which is released together with this crate.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::mock::MockGpu;
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
     #[cfg(fuzzing)]
     pub use crate::transport::ucx::rig::receive_anything as fuzz_ucx;
