@@ -86,7 +86,9 @@ impl Script<'_> {
                     self.handles[window] = stale;
                 }
             }
-            245..248 => self.gpu.push(ProxyTrigger { fst: self.input.word(), snd: self.input.word() }),
+            245..248 => {
+                self.gpu.push(ProxyTrigger { fst: self.input.word(), snd: self.input.word() })
+            }
             248..252 => self.gpu.post(queue, Gfd(std::array::from_fn(|_| self.input.word()))),
             252.. => self.gpu.scribble(self.input.word(), self.input.word()),
         }
@@ -138,7 +140,8 @@ impl Script<'_> {
         let channel = self.id((CHANNELS * RANKS) as u16);
         let action = self.action(usize::from(channel) % RANKS, false);
         let is_add = matches!(action, Action::Add { .. });
-        let [signal, flush, concurrent] = [!is_add, !is_add, is_add].map(|can| can & self.input.flag());
+        let [signal, flush, concurrent] =
+            [!is_add, !is_add, is_add].map(|can| can & self.input.flag());
         let fields = TriggerFields { channel: channel.into(), action, signal, flush, concurrent };
         if let Ok(ProxyTrigger { fst, snd }) = ProxyTrigger::encode(fields) {
             let mut words = [fst, snd];

@@ -182,7 +182,9 @@ impl MockGpu {
         let (target, length, width) =
             (command.target(), command.length().into(), command.width().into());
         let (allowed, bytes) = match command.kind() {
-            kind::COPY => (in_window(target, length) && in_window(command.source(), length), length),
+            kind::COPY => {
+                (in_window(target, length) && in_window(command.source(), length), length)
+            }
             kind::STORE => ((1..=8).contains(&width) && in_window(target, width), width),
             kind::ADD => {
                 let is_word = self.words.iter().any(|words| holds(words, target, 8));

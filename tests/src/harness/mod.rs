@@ -2,6 +2,7 @@
 //!
 //! `OUTRIGGER_TEST_REQUIRE` lists, with commas, the needs (such as `gpu`) whose lack is a failure.
 
+pub mod capture;
 mod setup;
 
 pub use setup::Setup;
