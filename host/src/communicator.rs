@@ -237,6 +237,15 @@ impl Communicator {
     }
 }
 
+/// Runs `work` while the rank's proxy stands still, as a stalled host's would. The rank must run no kernel.
+pub fn with_proxy_stopped<T>(comm: &Communicator, work: impl FnOnce() -> T) -> T {
+    let proxy = &comm.member.seat.proxy;
+    let _claim = proxy.claim();
+    // Waits for the step that may be under way.
+    drop(proxy.lock());
+    work()
+}
+
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.member.close();

@@ -79,6 +79,7 @@ pub use window::Window;
 /// For Outrigger's command line, which is released together with this crate.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::communicator::with_proxy_stopped;
     pub use crate::mock::MockGpu;
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
     #[cfg(fuzzing)]

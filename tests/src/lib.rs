@@ -11,3 +11,4 @@ extern crate std;
 pub mod harness;
 
 pub mod transfers;
+pub mod ucx;

@@ -39,7 +39,20 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     }
 
     announce("running the tests");
-    let outcome = process::run(cargo.args(args));
+    let mut over_ucx = workspace.cargo("test");
+    over_ucx
+        .args(cargo.get_args().skip_while(|arg| *arg != "--workspace"))
+        .envs(cargo.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let mut outcome = process::run(cargo.args(args));
+    // A unit test cannot skip itself at run time, so those that need UCX are marked as ignored.
+    if args.is_empty() && process::find("ucx_info").is_some() {
+        outcome = outcome.and(process::run(over_ucx.args([
+            "--lib",
+            "--",
+            "--ignored",
+            "transport::ucx",
+        ])));
+    }
     skips.report();
     check_protocol(workspace).and(outcome)
 }

@@ -9,9 +9,17 @@ use crate::transport::ucx::ucp::Worker;
 use crate::transport::ucx::{Addresses, Listener, Reach, STAGING_BYTES};
 use crate::transport::{CONTROL_SERIAL, Remote, Transfer};
 use outrigger_shared::{Cause, Rank};
+use std::io::{ErrorKind, Write};
+use std::mem::ManuallyDrop;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::FromRawFd;
 
 /// A rank for each key.
 fn job(keys: &[[u8; 32]], bytes: u64) -> Vec<Node<Worker>> {
+    job_and_addresses(keys, bytes).0
+}
+
+fn job_and_addresses(keys: &[[u8; 32]], bytes: u64) -> (Vec<Node<Worker>>, Addresses) {
     let settings = Wishes::default().settle(keys.len()).unwrap();
     let open = |_| {
         Listener::open(&settings, Reach::Host, node::allocate(STAGING_BYTES, Location::Host))
@@ -31,7 +39,7 @@ fn job(keys: &[[u8; 32]], bytes: u64) -> Vec<Node<Worker>> {
             listener.into_exchange(credentials)
         })
     };
-    (0..).zip(listeners).map(node).collect()
+    ((0..).zip(listeners).map(node).collect(), addresses)
 }
 
 #[test]
@@ -127,4 +135,56 @@ fn the_library_takes_no_signal_patches_no_code_and_loads_no_gpu_module() {
         // SAFETY: code is readable, and these functions are longer than that.
         assert_eq!(unsafe { *function }, std::fs::read(path).unwrap()[offset..][..8]);
     }
+}
+
+/// The sockets of this process that listen on a port which `address` holds.
+fn ports_in(address: &[u8]) -> Vec<SocketAddr> {
+    let listening = |fd: i32| {
+        let (mut accepts, mut len) = (0i32, 4);
+        // SAFETY: the call only reads the descriptor, and the listener is never dropped.
+        unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_ACCEPTCONN,
+                (&raw mut accepts).cast(),
+                &mut len,
+            );
+            (accepts != 0)
+                .then(|| ManuallyDrop::new(TcpListener::from_raw_fd(fd)).local_addr().ok())?
+        }
+    };
+    let names =
+        std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.file_name());
+    let sockets = names.filter_map(|name| listening(name.to_str()?.parse().ok()?));
+    sockets
+        .filter(|socket| address.windows(2).any(|pair| pair == socket.port().to_be_bytes()))
+        .collect()
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn it_listens_on_loopback_where_stray_connections_stop_nothing() {
+    let (mut nodes, addresses) = job_and_addresses(&[KEY; 2], MIB);
+    let ports = ports_in(&addresses[1]);
+    assert!(!ports.is_empty() && ports.iter().all(|port| port.ip().is_loopback()), "{ports:?}");
+    let _silent = TcpStream::connect(ports[0]).unwrap();
+    let mut noisy = TcpStream::connect(ports[0]).unwrap();
+    noisy.set_nonblocking(true).unwrap();
+    // It is hung up on long before it has filled any memory.
+    let mut written = 0;
+    run_until(&mut nodes, |_| match noisy.write(&[0x55; 4096]) {
+        Ok(bytes) => {
+            written += bytes as u64;
+            written > 64 * MIB
+        }
+        Err(error) => error.kind() != ErrorKind::WouldBlock,
+    });
+    assert!(written < 64 * MIB);
+
+    scramble(nodes[0].memory(ON_GPU), 1);
+    let transfer = put(&nodes[0], ON_GPU, 0, MIB);
+    nodes[0].post(1, transfer);
+    finish(&mut nodes);
+    assert!(nodes[0].memory(ON_GPU).to_vec() == nodes[1].memory(ON_GPU));
 }

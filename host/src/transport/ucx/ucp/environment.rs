@@ -51,6 +51,8 @@ pub fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) ->
 
 /// Whether the user has set `UCX_<name>`.
 pub fn is_set(name: &CStr) -> bool {
+    // Without the lock, another thread's defaults could pass for the user's.
+    let _no_defaults = COPIES.lock();
     env::var_os(format!("UCX_{}", name.to_string_lossy())).is_some()
 }
 
@@ -64,6 +66,16 @@ mod tests {
         let read = || (env::var("OUTRIGGER_A_DEFAULT").ok(), env::var_os("PATH").unwrap());
         let during = with_defaults(&[c"OUTRIGGER_A_DEFAULT=1", c"PATH=ours"], read);
         assert_eq!(during, (Some("1".to_owned()), path.clone()));
-        assert_eq!(read(), (None, path.clone()));
+        assert_eq!(read(), (None, path));
+    }
+
+    #[test]
+    fn another_threads_default_is_not_taken_for_the_users() {
+        let asker = with_defaults(&[c"UCX_OUTRIGGER_DEFAULT=1"], || {
+            let asker = std::thread::spawn(|| is_set(c"OUTRIGGER_DEFAULT"));
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            asker
+        });
+        assert!(!asker.join().unwrap());
     }
 }
