@@ -8,3 +8,5 @@ outrigger_device::kernel_crate!();
 pub mod bracket;
 #[doc(hidden)]
 pub mod mover;
+#[doc(hidden)]
+pub mod perf;

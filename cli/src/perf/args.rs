@@ -1,0 +1,176 @@
+//! The flags of `outrigger perf`.
+
+use crate::job::{JobArgs, Queue, count};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use std::fmt;
+use std::path::PathBuf;
+
+/// Larger sizes would not fit a trigger, nor two buffers of them most GPUs.
+const LARGEST: u64 = 2 << 30;
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
+#[value(rename_all = "snake_case")]
+pub enum Op {
+    /// Bare descriptors: triggers to a host handler, or GFDs that only signal
+    Push,
+    /// Scattered puts from each even rank to the next
+    Put,
+    /// The same, each with a signal
+    PutSignal,
+    /// NCCL's put-with-counter benchmark: every rank puts to rank XOR 1, a context for each block
+    PutCounter,
+    /// Values of 1, 2, 4 or 8 bytes, carried in the descriptor
+    PutValue,
+    /// Scattered gets
+    Get,
+    /// Scattered 8-byte adds
+    AtomicAdd,
+    /// A put with a signal, there and back
+    Pingpong,
+    /// Empty kernels with their movers, back to back
+    Launch,
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.pad(value.get_name()))
+    }
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// One block posts to each context
+    Cta,
+    /// Any thread may
+    Gpu,
+}
+
+/// Time an operation over a range of sizes, checking every byte
+///
+/// Rates are what one rank sends, timed until it has landed. Sizes and counts may be written as
+/// 4096, 4k or 4KiB. The exit status is not zero if any element is wrong.
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// What to time
+    #[arg(ignore_case = true)]
+    pub op: Op,
+    /// The first size [default: 8]
+    #[arg(short = 'b', long, value_name = "BYTES", value_parser = count::<u64>)]
+    minbytes: Option<u64>,
+    /// The last size [default: the first if that is given, else 16M on a GPU and 64k on the CPU]
+    #[arg(short = 'e', long, value_name = "BYTES", value_parser = count::<u64>)]
+    maxbytes: Option<u64>,
+    /// The factor from one size to the next
+    #[arg(short = 'f', long, value_name = "N", default_value = "2", value_parser = count::<u64>)]
+    stepfactor: u64,
+    /// Timed iterations; in each, every thread posts once [default: enough for a steady figure]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count::<u32>)]
+    pub iters: Option<u32>,
+    /// Iterations before those [default: a tenth as many]
+    #[arg(short = 'w', long, visible_alias = "warmup_iters", value_name = "N", value_parser = count::<u32>)]
+    pub warmup: Option<u32>,
+    /// Blocks [default: 32 on a GPU, 1 on the CPU]
+    #[arg(short, long, value_name = "N", value_parser = count::<usize>)]
+    pub ctas: Option<usize>,
+    /// Threads in a block [default: 256]
+    #[arg(short, long, value_name = "N", value_parser = count::<usize>)]
+    pub threads: Option<usize>,
+    /// The descriptors' format [default: trigger, where it has the operation]
+    #[arg(long, ignore_case = true)]
+    queue: Option<Queue>,
+    /// The queue's slots, a power of two
+    #[arg(long, value_name = "N", value_parser = count::<usize>)]
+    pub queue_depth: Option<usize>,
+    /// put_counter: promise that there is room, and flush often enough to keep the promise
+    #[arg(long)]
+    pub skip_credit_check: bool,
+    /// put_counter: all threads but a block's last say that more puts follow
+    #[arg(long)]
+    pub aggregate: bool,
+    /// put_counter: who may post to a context [default: gpu]
+    #[arg(long, ignore_case = true)]
+    pub sharing: Option<Sharing>,
+    /// push: wait for the handler after each trigger
+    #[arg(long)]
+    pub sync: bool,
+    #[command(flatten)]
+    pub job: JobArgs,
+    /// Print one JSON object for each size, and nothing else
+    #[arg(long)]
+    pub json: bool,
+    /// Also draw rate and latency against size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+}
+
+impl Args {
+    fn needs_gfd(&self) -> bool {
+        matches!(self.op, Op::PutCounter | Op::PutValue | Op::Get)
+    }
+
+    pub fn queue(&self) -> Queue {
+        self.queue.unwrap_or(if self.needs_gfd() { Queue::Gfd } else { Queue::Trigger })
+    }
+
+    /// Refuses flags that contradict each other, or that would be ignored.
+    pub fn check(&self) -> Result<()> {
+        let op = self.op;
+        ensure!(
+            !self.needs_gfd() || self.queue() == Queue::Gfd,
+            "triggers have no {op}; use --queue gfd"
+        );
+        let has_options = self.skip_credit_check || self.aggregate || self.sharing.is_some();
+        ensure!(
+            !has_options || op == Op::PutCounter,
+            "--skip-credit-check, --aggregate and --sharing apply to put_counter, not to {op}"
+        );
+        ensure!(
+            !self.sync || (op == Op::Push && self.queue() == Queue::Trigger),
+            "--sync applies only to push with triggers"
+        );
+        ensure!(
+            op != Op::Pingpong || self.ctas.is_none_or(|ctas| ctas == 1),
+            "pingpong runs in one block"
+        );
+        for (flag, value) in [
+            ("-n", self.iters.map(|iters| iters as usize)),
+            ("--ctas", self.ctas),
+            ("--threads", self.threads),
+        ] {
+            ensure!(value != Some(0), "{flag} must be at least 1");
+        }
+        self.sizes(true).map(drop)
+    }
+
+    /// An operation with no size has one row, whatever range is asked for.
+    pub fn sizes(&self, on_gpu: bool) -> Result<Vec<u64>> {
+        let first = self.minbytes.unwrap_or(self.maxbytes.map_or(8, |last| last.min(8)));
+        let last =
+            self.maxbytes.or(self.minbytes).unwrap_or(if on_gpu { 16 << 20 } else { 64 << 10 });
+        ensure!(first <= last, "the first size, {first}, is larger than the last, {last}");
+        ensure!(last <= LARGEST, "a size of {last} bytes is over the limit of 2 GiB");
+        ensure!(first == last || self.stepfactor >= 2, "-f must be at least 2");
+        let next = |&size: &u64| {
+            Some(size.saturating_mul(self.stepfactor).max(1))
+                .filter(|&next| size < next && next <= last)
+        };
+        let sizes = std::iter::successors(Some(first), next);
+        let only = |allowed: &[u64]| {
+            let sizes: Vec<_> = sizes.clone().filter(|size| allowed.contains(size)).collect();
+            ensure!(
+                !sizes.is_empty(),
+                "{} has sizes of {allowed:?} bytes, and the range holds none of them",
+                self.op
+            );
+            Ok(sizes)
+        };
+        match self.op {
+            Op::Launch => Ok(vec![0]),
+            Op::Push => Ok(vec![if self.queue() == Queue::Gfd { 64 } else { 16 }]),
+            Op::AtomicAdd => only(&[8]),
+            Op::PutValue => only(&[1, 2, 4, 8]),
+            _ => Ok(sizes.collect()),
+        }
+    }
+}

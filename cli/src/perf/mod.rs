@@ -1,0 +1,42 @@
+//! `outrigger perf`: times one operation over a range of sizes, and checks what it moved.
+
+mod args;
+mod bench;
+mod launch;
+mod plot;
+mod push;
+mod report;
+mod transfers;
+
+pub use args::Args;
+
+use anyhow::{Result, ensure};
+use args::Op;
+use bench::{Bench, Job};
+
+pub fn run(args: &Args) -> Result<()> {
+    args.check()?;
+    let job = Job::join(args)?;
+    let sizes = args.sizes(job.on_gpu())?;
+    let plot =
+        args.plot.as_deref().filter(|_| job.reports()).map(plot::Plot::prepare).transpose()?;
+    let mut bench: Box<dyn Bench> = match args.op {
+        Op::Push if args.queue() == crate::job::Queue::Trigger => Box::new(push::Push::new(&job)?),
+        Op::Launch => Box::new(launch::Launches::new(&job)?),
+        _ => Box::new(transfers::Transfers::new(&job, &sizes)?),
+    };
+    let mut rows = Vec::new();
+    for bytes in sizes {
+        let row = bench.measure(bytes)?;
+        if job.reports() {
+            report::print(&job, &row, &bench.columns(&row), rows.is_empty())?;
+        }
+        rows.push(row);
+    }
+    drop(bench);
+    plot.map_or(Ok(()), |plot| plot.draw(&report::title(&job), &rows))?;
+    job.end()?;
+    let wrong: u64 = rows.iter().map(|row| row.wrong).sum();
+    ensure!(wrong == 0, "{wrong} elements differ from what was sent");
+    Ok(())
+}
