@@ -7,6 +7,8 @@ outrigger_device::kernel_crate!();
 #[doc(hidden)]
 pub mod bracket;
 #[doc(hidden)]
+pub mod demo;
+#[doc(hidden)]
 pub mod mover;
 #[doc(hidden)]
 pub mod perf;

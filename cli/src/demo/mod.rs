@@ -1,20 +1,106 @@
-//! `outrigger demo`.
+//! `outrigger demo`. What it does with Outrigger is all in [`ring`]; the rest handles files.
 
-use crate::job::{JobArgs, Queue};
+mod draft;
+mod input;
+mod output;
+mod pipeline;
+mod progress;
+mod ring;
+
+use crate::console::Closed;
+use crate::job::{JobArgs, Queue, count};
 use anyhow::Result;
-use outrigger::Communicator;
+use input::Input;
+use output::Output;
+use outrigger::{Backend, Communicator};
+use progress::rate;
+use ring::Ring;
+use std::path::PathBuf;
+use std::time::Instant;
 
-/// Create the ranks, and say where they run
+/// Pass a file round a ring of ranks, and check what comes back
+///
+/// Kernels send it in pieces of irregular size and alignment, by put and signal, through small
+/// windows that they reuse. The host takes no part between hops. The file may be of any size.
+///
+/// Under a launcher, rank 0 alone reads, writes and prints.
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  outrigger demo
+  outrigger demo --ranks 8 --queue trigger --input weights.bin --output copy.bin
+  tar c src | outrigger demo --input - --output - | tar t")]
 pub struct Args {
-    #[command(flatten)]
-    job: JobArgs,
+    /// The file to send, or - for standard input [default: random bytes]
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Where to write what arrives, or - for standard output. A file is replaced only on success
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// How many random bytes to send without --input [default: 1GiB on a GPU, 64MiB on the CPU]
+    #[arg(long, value_name = "BYTES", value_parser = count::<u64>, conflicts_with = "input")]
+    size: Option<u64>,
     /// The queue that the kernels post to
     #[arg(long, default_value_t = Queue::Gfd, ignore_case = true)]
     queue: Queue,
+    #[command(flatten)]
+    job: JobArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let comms = args.job.join(Communicator::builder())?;
-    say!("{} ranks on {}, {} queue", comms[0].ranks(), comms[0].device_name(), args.queue)
+    let comms = args.job.join(ring::builder(args.queue))?;
+    let outcome = match comms[0].rank().0 {
+        0 => lead(args, &comms),
+        _ => Ring::new(&comms, args.queue).and_then(|ring| ring.forward()).map_err(Into::into),
+    };
+    // Ranks in other processes then fail at once, and not at their timeout.
+    outcome.inspect_err(|_| comms[0].abort())?;
+    Ok(comms.into_iter().try_for_each(Communicator::shutdown)?)
+}
+
+fn lead(args: &Args, comms: &[Communicator]) -> Result<()> {
+    let on_gpu = comms[0].backend() == Backend::Cuda;
+    let input = match &args.input {
+        Some(path) => Input::open(path)?,
+        None => Input::random(args.size.unwrap_or(if on_gpu { 1 << 30 } else { 64 << 20 })),
+    };
+    let output = args.output.as_ref().map(|path| Output::open(path, input.metadata.as_ref()));
+    let output = output.transpose()?;
+    let stdout_is_taken = output.as_ref().is_some_and(|output| output.is_stdout);
+    let tell = |line: String| match stdout_is_taken {
+        true => Ok(note!("{line}")),
+        // The file still matters when nobody reads the messages.
+        false => say!("{line}").or_else(|error| error.downcast::<Closed>().map(drop)),
+    };
+
+    let (ranks, queue) = (comms[0].ranks(), args.queue);
+    let place = match on_gpu {
+        true => format!("the GPU ({}, cuda back end)", comms[0].device_name()),
+        false => "the CPU (cpu back end)".into(),
+    };
+    let plural = if ranks == 1 { "" } else { "s" };
+    tell(format!(
+        "Passing {} round {ranks} rank{plural} on {place}, by {queue} queue",
+        input.name
+    ))?;
+
+    let written = output.as_ref().map(|output| format!(" and written to {}", output.name));
+    let mut ring = Ring::new(comms, queue)?;
+    // The first launch loads the kernels and waits for the other ranks, which is not the ring's time.
+    ring.keep_alive()?;
+    let start = Instant::now();
+    let bytes = pipeline::run(&mut ring, input, output)?;
+    let elapsed = start.elapsed();
+    ring.end()?;
+
+    tell(format!(
+        "{bytes} bytes came back, verified byte for byte{}",
+        written.unwrap_or_default()
+    ))?;
+    tell(format!(
+        "{} round the ring; {} with reading, checking and writing ({:.2} s)",
+        rate(bytes, ring.busy),
+        rate(bytes, elapsed),
+        elapsed.as_secs_f64()
+    ))
 }
