@@ -10,5 +10,6 @@ extern crate std;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod harness;
 
+pub mod moe;
 pub mod transfers;
 pub mod ucx;

@@ -1,0 +1,15 @@
+//! The examples' kernels. Each has a program of the same name in `src/bin`, which launches it and
+//! checks the result:
+//!
+//! ```text
+//! cargo run --release -p outrigger-examples --bin halo                  # on the CPU
+//! cargo run --release -p outrigger-examples --bin halo --features cuda  # on a GPU
+//! ```
+#![cfg_attr(target_arch = "nvptx64", no_std)]
+
+outrigger_device::kernel_crate!();
+
+pub mod halo;
+pub mod host_handler;
+pub mod moe;
+pub mod ping_pong;

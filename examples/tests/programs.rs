@@ -1,0 +1,33 @@
+//! Runs each example, which checks its own result.
+
+use std::process::Command;
+use std::sync::Mutex;
+
+fn run(program: &str) {
+    // Processes that share a GPU take turns at it, which is slow.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let output = Command::new(program).output().expect("Cargo has built the program");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.stdout.ends_with(b"correct\n"), "{}", String::from_utf8_lossy(&output.stdout));
+}
+
+#[test]
+fn halo() {
+    run(env!("CARGO_BIN_EXE_halo"));
+}
+
+#[test]
+fn host_handler() {
+    run(env!("CARGO_BIN_EXE_host_handler"));
+}
+
+#[test]
+fn moe() {
+    run(env!("CARGO_BIN_EXE_moe"));
+}
+
+#[test]
+fn ping_pong() {
+    run(env!("CARGO_BIN_EXE_ping_pong"));
+}
