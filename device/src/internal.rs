@@ -47,6 +47,12 @@ pub fn handle_of(comm: Comm) -> CommHandle {
     comm.handle
 }
 
+/// The handle by which a descriptor names `window`.
+#[inline(always)]
+pub fn window_handle<T>(window: Window<T>) -> u64 {
+    window.handle.handle
+}
+
 /// Pushes any bits into the port channels' FIFO, charged to the given channel.
 #[inline(always)]
 pub fn push_unchecked(port: crate::Port, trigger: crate::ProxyTrigger) -> Result<(), crate::Fault> {

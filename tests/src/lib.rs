@@ -10,6 +10,8 @@ extern crate std;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod harness;
 
+pub mod calls;
 pub mod moe;
+pub mod script;
 pub mod transfers;
 pub mod ucx;
