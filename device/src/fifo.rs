@@ -39,7 +39,11 @@ impl Fifo {
         // Pairs with the handler thread's acquire of the slot.
         fence(Scope::System);
         // SAFETY: the launch holds the FIFO.
-        unsafe { trigger::push(self.handle, self.watch, lanes, message, || Ok(())) }
+        unsafe {
+            let reserve =
+                || Ok((trigger::claim(self.handle, lanes.count), trigger::replica(self.handle)));
+            trigger::push(self.handle, self.watch, lanes, message, reserve)
+        }
     }
 
     /// Waits until the handler has returned from the message at `position`.

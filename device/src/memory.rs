@@ -155,12 +155,7 @@ impl<T: Integer> Memory<T> {
     pub fn atomic_add(self, index: usize, value: T) -> T {
         let (address, value) = (self.address_of(index), to_word(value));
         // SAFETY: the element is in range, and aligned to its size.
-        Self::element(unsafe {
-            match size_of::<T>() {
-                4 => arch::fetch_add_u32(address, value as u32, Scope::System).into(),
-                _ => arch::fetch_add_u64(address, value, Scope::System),
-            }
-        })
+        Self::element(unsafe { arch::fetch_add_anywhere(address, value, size_of::<T>()) })
     }
 
     /// Reads an element with acquire ordering, so that what was written before it is visible too.

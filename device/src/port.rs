@@ -233,35 +233,34 @@ impl<C: Caller> Port<C> {
                     Scope::Gpu
                 });
                 // The proxy keeps what a stalled peer cannot take yet. The channel's credit bounds that.
-                let admit = || {
-                    // SAFETY: the channel exists, so its counts do.
-                    let (before, healthy, done) = unsafe {
-                        (
-                            arch::fetch_add_u32(issued, lanes.count, Scope::Gpu),
-                            watch.check(),
-                            gfd::completed(completed, Order::Relaxed),
-                        )
-                    };
+                // SAFETY: the launch holds the communicator; the channel exists, so its counts do.
+                let reserve = || unsafe {
+                    // These four make their trips to memory together.
+                    let before = arch::fetch_add_u32(issued, lanes.count, Scope::Gpu);
+                    let (healthy, done) =
+                        (watch.check(), gfd::completed(completed, Order::Relaxed));
+                    let tail = trigger::replica(self.comm.fifo);
+                    healthy?;
                     let least = before
                         .wrapping_add(lanes.count)
                         .wrapping_sub(self.comm.channel_credit)
                         .into();
-                    if reached(done.into(), least, 32) {
-                        return healthy;
+                    if !reached(done.into(), least, 32) {
+                        watch.count_stall();
+                        let doing = Waiting::new(
+                            Operation::WaitCredit,
+                            Some(self.peer),
+                            self.number.into(),
+                        );
+                        watch.wait(doing, least, 32, || {
+                            gfd::completed(completed, Order::Relaxed).into()
+                        })?;
                     }
-                    watch.count_stall();
-                    let doing =
-                        Waiting::new(Operation::WaitCredit, Some(self.peer), self.number.into());
-                    // SAFETY: as above.
-                    watch
-                        .wait(doing, least, 32, || {
-                            unsafe { gfd::completed(completed, Order::Relaxed) }.into()
-                        })
-                        .map(drop)
+                    Ok((trigger::claim(self.comm.fifo, lanes.count), tail))
                 };
                 let trigger = trigger.with_concurrent(adding && lanes.index > 0);
                 // SAFETY: the launch holds the communicator.
-                unsafe { trigger::push(self.comm.fifo, watch, lanes, trigger, admit) }.map(drop)
+                unsafe { trigger::push(self.comm.fifo, watch, lanes, trigger, reserve) }.map(drop)
             },
         )
     }

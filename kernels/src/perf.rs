@@ -201,12 +201,18 @@ pub fn stream(
     }
     let gin = comm.gin(lane(comm.contexts()));
     timed(times, || {
+        if run.op == op::PUT {
+            run.each(|index| {
+                let (source, destination) = run.offsets(index);
+                gin.put(peer, to.at(destination), from.span(source, bytes)).post()
+            })?;
+            return gin.by(Block).flush();
+        }
         run.each(|index| {
             let (source, destination) = run.offsets(index);
             let (to, from, value) =
                 (to.at(destination), from.span(source, bytes), word(source) >> (source % 8 * 8));
             let post = match (run.op, bytes) {
-                (op::PUT, _) => gin.put(peer, to, from),
                 (op::PUT_SIGNAL, _) => gin.put(peer, to, from).signal(ARRIVED),
                 (op::SIGNAL, _) => gin.signal(peer, ARRIVED),
                 (op::GET, _) => gin.get(peer, to, from),

@@ -150,6 +150,24 @@ impl Gfd {
         w[0] & w[1] & w[2] & w[3] & w[4] & w[5] & w[6] & w[7] & 1 != 0
     }
 
+    /// Whether this is complete, and differs from `other`, a complete put, at most in its
+    /// [`Self::measures`].
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn resembles(&self, other: &Self) -> bool {
+        let (a, b) = (&self.0, &other.0);
+        let flags_and_op = (a[0] ^ b[0]) & !SIZE.put(u64::MAX) | !(a[1] & a[3]) & 1;
+        flags_and_op | (a[2] ^ b[2]) | (a[4] ^ b[4]) | (a[5] ^ b[5]) | (a[6] ^ b[6]) | (a[7] ^ b[7])
+            == 0
+    }
+
+    /// The source offset, destination offset and size, if this is a put.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn measures(&self) -> [u64; 3] {
+        [WHOLE.get(self.0[1]), WHOLE.get(self.0[3]), SIZE.get(self.0[0])]
+    }
+
     /// Unpacks the fields, ignoring the bits in which NCCL leaves garbage.
     #[inline(always)]
     pub const fn decode(&self) -> Result<GfdFields, FormatError> {

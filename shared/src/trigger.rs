@@ -102,6 +102,20 @@ impl ProxyTrigger {
         Self { fst: self.fst, snd: self.snd | CONCURRENT.put(concurrent as u64) }
     }
 
+    /// Whether the two differ at most in their offsets and size, or operand.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn resembles(self, other: Self) -> bool {
+        (self.snd ^ other.snd) >> 32 == 0
+    }
+
+    /// The source offset, destination offset and size, if this is a put.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn measures(self) -> [u64; 3] {
+        [SOURCE_OFFSET.get(self.fst), DESTINATION_OFFSET.get(self.snd), SIZE.get(self.fst)]
+    }
+
     /// Unpacks the fields. Every bit pattern has a meaning.
     #[inline(always)]
     pub const fn decode(self) -> TriggerFields {

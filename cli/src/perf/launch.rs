@@ -30,13 +30,15 @@ impl Bench for Launches<'_> {
                         .map(Some)
                 })?;
             }
-            job.synchronize().map(|()| start.elapsed().as_secs_f64())
+            let submitted = start.elapsed().as_secs_f64();
+            job.synchronize().map(|()| (submitted, start.elapsed().as_secs_f64()))
         };
         time(warmup)?;
-        let (seconds, mut missed) = (time(iters)?, 0);
+        let ((submitted, seconds), mut missed) = (time(iters)?, 0);
         for count in &self.counts {
             missed += count.to_vec()?[0].abs_diff(warmup + iters);
         }
+        let extra = vec![("submit_us", (submitted * 1e6 / iters as f64).into())];
         Ok(Row {
             bytes,
             ctas,
@@ -45,7 +47,7 @@ impl Bench for Launches<'_> {
             seconds,
             operations: 1,
             wrong: job.total_wrong(missed)?,
-            ..Row::default()
+            extra,
         })
     }
 }

@@ -50,6 +50,17 @@ atomics!(u32, at_u32, load_u32, store_u32, add_u32, fetch_add_u32);
 atomics!(u64, at_u64, load_u64, store_u64, add_u64, fetch_add_u64);
 
 #[inline]
+pub unsafe fn fetch_add_anywhere(address: u64, value: u64, bytes: usize) -> u64 {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        match bytes {
+            4 => fetch_add_u32(address, value as u32, Scope::System).into(),
+            _ => fetch_add_u64(address, value, Scope::System),
+        }
+    }
+}
+
+#[inline]
 pub unsafe fn acquire_add_u64(address: u64, value: u64) -> u64 {
     sim::count_write();
     // SAFETY: the caller vouches for the address.

@@ -43,14 +43,14 @@ macro_rules! atomics {
         #[inline(always)]
         pub unsafe fn $add(address: u64, value: $type, scope: Scope) {
             // SAFETY: the caller vouches for the address.
-            unsafe { scoped!(scope, "red.relaxed", concat!(".add.", stringify!($type), " [{}], {};"), in(reg64) address, in($reg) value) }
+            unsafe { scoped!(scope, "red.relaxed", concat!(".global.add.", stringify!($type), " [{}], {};"), in(reg64) address, in($reg) value) }
         }
 
         #[inline(always)]
         pub unsafe fn $fetch_add(address: u64, value: $type, scope: Scope) -> $type {
             let old;
             // SAFETY: the caller vouches for the address.
-            unsafe { scoped!(scope, "atom.relaxed", concat!(".add.", stringify!($type), " {}, [{}], {};"), out($reg) old, in(reg64) address, in($reg) value) }
+            unsafe { scoped!(scope, "atom.relaxed", concat!(".global.add.", stringify!($type), " {}, [{}], {};"), out($reg) old, in(reg64) address, in($reg) value) }
             old
         }
     };
@@ -59,13 +59,30 @@ macro_rules! atomics {
 atomics!(u32, reg32, load_u32, store_u32, add_u32, fetch_add_u32);
 atomics!(u64, reg64, load_u64, store_u64, add_u64, fetch_add_u64);
 
+/// Adds to a word of `bytes` bytes, 4 or 8, in any memory. The other read-modify-writes are for
+/// global and pinned memory only, which spares them a wait to learn where the address led.
+#[inline(always)]
+pub unsafe fn fetch_add_anywhere(address: u64, value: u64, bytes: usize) -> u64 {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        if bytes == 4 {
+            let old: u32;
+            asm!("atom.relaxed.sys.add.u32 {}, [{}], {};", out(reg32) old, in(reg64) address, in(reg32) value as u32, options(nostack));
+            return old.into();
+        }
+        let old;
+        asm!("atom.relaxed.sys.add.u64 {}, [{}], {};", out(reg64) old, in(reg64) address, in(reg64) value, options(nostack));
+        old
+    }
+}
+
 /// Adds to a word that is counted in, with acquire ordering at GPU scope.
 #[inline(always)]
 pub unsafe fn acquire_add_u64(address: u64, value: u64) -> u64 {
     let old;
     // SAFETY: the caller vouches for the address.
     unsafe {
-        asm!("atom.acquire.gpu.add.u64 {}, [{}], {};", out(reg64) old, in(reg64) address, in(reg64) value, options(nostack))
+        asm!("atom.acquire.gpu.global.add.u64 {}, [{}], {};", out(reg64) old, in(reg64) address, in(reg64) value, options(nostack))
     };
     old
 }
@@ -76,7 +93,7 @@ pub unsafe fn replace_u64(address: u64, expected: u64, value: u64) -> u64 {
     let old;
     // SAFETY: the caller vouches for the address.
     unsafe {
-        asm!("atom.acquire.gpu.cas.b64 {}, [{}], {}, {};", out(reg64) old, in(reg64) address, in(reg64) expected, in(reg64) value, options(nostack));
+        asm!("atom.acquire.gpu.global.cas.b64 {}, [{}], {}, {};", out(reg64) old, in(reg64) address, in(reg64) expected, in(reg64) value, options(nostack));
     }
     old
 }

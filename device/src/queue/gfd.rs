@@ -112,32 +112,35 @@ unsafe fn write(
     first: u32,
     places: core::ops::Range<u32>,
 ) {
-    let store = |place: u32, part: u32, w: [u64; 8]| {
+    let store = |place: u32, part: u32, words: [u64; 2]| {
         let slot = first.wrapping_add(place) & (queue.size - 1);
         let address =
             queue.slots + u64::from(slot) * size_of::<Gfd>() as u64 + u64::from(part) * 16;
-        // Selects, because an index would put the words in local memory.
-        let pick = |a: u64, b: u64, c: u64, d: u64| {
-            let (even, odd) = if part & 2 == 0 { (a, b) } else { (c, d) };
-            if part & 1 == 0 { even } else { odd }
-        };
         // SAFETY: the masked slot is in the ring, whatever the index.
-        unsafe {
-            arch::store_through(
-                address,
-                [pick(w[0], w[2], w[4], w[6]), pick(w[1], w[3], w[5], w[7])],
-            )
-        };
+        unsafe { arch::store_through(address, words) };
     };
+    // No word is ever picked by an index, which would put them all in local memory.
     if lanes.count == 1 {
-        return (0..PARTS).for_each(|part| store(0, part, mine));
+        let [a, b, c, d, e, f, g, h] = mine;
+        store(0, 0, [a, b]);
+        store(0, 1, [c, d]);
+        store(0, 2, [e, f]);
+        return store(0, 3, [g, h]);
     }
     let mut next = places.start * PARTS;
     while next < places.end * PARTS {
         let (place, part) = ((next + lanes.index) / PARTS, (next + lanes.index) % PARTS);
-        let words = lanes.read(place.min(places.end - 1), mine);
+        let [a, b, c, d, e, f, g, h] = lanes.read(place.min(places.end - 1), mine);
+        let of = |wanted: u32, word: u64| if part == wanted { word } else { 0 };
         if place < places.end {
-            store(place, part, words);
+            store(
+                place,
+                part,
+                [
+                    of(0, a) | of(1, c) | of(2, e) | of(3, g),
+                    of(0, b) | of(1, d) | of(2, f) | of(3, h),
+                ],
+            );
         }
         next += lanes.count;
     }

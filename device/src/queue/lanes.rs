@@ -13,14 +13,15 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    /// The lanes that are here now with the same `key`. The one thread that acts for a larger
-    /// caller has no company, and so skips the search.
+    /// The lanes that are here now with the same `key`. A lane on its own, as is the one that acts
+    /// for a larger caller, skips the search.
     #[inline(always)]
     pub fn with_key<C: Caller>(key: u64) -> Self {
-        if !C::ALONE {
+        let here = if C::ALONE { arch::converged() } else { 0 };
+        if here & here.wrapping_sub(1) == 0 {
             return Self { mask: 0, index: 0, count: 1 };
         }
-        let mask = arch::matching(arch::converged(), key);
+        let mask = arch::matching(here, key);
         // One lane may store another's descriptor, so its fence must cover that lane's writes.
         arch::order_lanes(mask);
         Self {

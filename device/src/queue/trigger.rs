@@ -7,9 +7,17 @@ use outrigger_shared::handle::FifoHandle;
 use outrigger_shared::state::FifoState;
 use outrigger_shared::{Fault, Operation, ProxyTrigger, field};
 
-/// Claims a position for each lane, waits for room, and publishes `trigger` there.
+/// Takes `count` positions, and returns the first.
+#[inline(always)]
+pub(crate) unsafe fn claim(fifo: FifoHandle, count: u32) -> u64 {
+    // SAFETY: the caller vouches for the FIFO.
+    unsafe { arch::fetch_add_u64(field!(fifo.state, FifoState, head), count.into(), Scope::Gpu) }
+}
+
+/// Waits for room for each lane's `trigger`, publishes it, and returns its position.
 ///
-/// The caller has fenced. `admit` runs on one lane, before the claim.
+/// The caller has fenced. `reserve` runs on one lane, and returns a [`claim`] for all of them and
+/// the [`replica`], which it may read at whatever point costs it no time.
 ///
 /// # Safety
 /// `fifo` must be live.
@@ -19,23 +27,9 @@ pub(crate) unsafe fn push(
     watch: Watch,
     lanes: Lanes,
     trigger: ProxyTrigger,
-    admit: impl FnOnce() -> Result<(), Fault>,
+    reserve: impl FnOnce() -> Result<(u64, u64), Fault>,
 ) -> Result<u64, Fault> {
-    let (first, mut tail) = lanes.lead(
-        #[inline(always)]
-        || {
-            admit()?;
-            // SAFETY: the FIFO is live.
-            unsafe {
-                let first = arch::fetch_add_u64(
-                    field!(fifo.state, FifoState, head),
-                    lanes.count.into(),
-                    Scope::Gpu,
-                );
-                Ok((first, replica(fifo)))
-            }
-        },
-    )?;
+    let (first, mut tail) = lanes.lead(reserve)?;
     let position = first + u64::from(lanes.index);
     // With fewer free slots than lanes, each lane publishes as soon as its own slot is free:
     // the host cannot free the later slots before it has popped the earlier ones.
@@ -71,7 +65,7 @@ pub(crate) unsafe fn push(
 /// Pairs with the fence in [`refresh`], and so with the host's release of the tail: a slot is
 /// overwritten only after the host has read it.
 #[inline(always)]
-unsafe fn replica(fifo: FifoHandle) -> u64 {
+pub(crate) unsafe fn replica(fifo: FifoHandle) -> u64 {
     // SAFETY: the caller vouches for the FIFO.
     unsafe { arch::load_u64(field!(fifo.state, FifoState, replica), Order::Acquire, Scope::Gpu) }
 }

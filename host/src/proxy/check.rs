@@ -3,6 +3,7 @@
 use super::lane::Lane;
 use crate::fault::Finding;
 use crate::transport::{Extent, Far, Near, Request, Signal, Transfer, Windows};
+use outrigger_shared::command::{Command, MOST_BYTES};
 use outrigger_shared::handle::WINDOW_SLOT_MASK;
 use outrigger_shared::{Action, Cause, GfdFields, Operation, Place, Rank, TriggerFields};
 
@@ -109,6 +110,38 @@ pub(super) fn gfd(windows: &Windows, lane: &Lane, fields: GfdFields) -> Result<R
         more: fields.aggregate,
         concurrent: fields.concurrent,
     })
+}
+
+/// The windows of a descriptor that has passed. One that differs from it only in its offsets and
+/// size needs only those checked; what is not plainly fine gets `None`, and the full check.
+#[derive(Clone, Copy)]
+pub(super) struct Precedent {
+    from: Extent,
+    to: Extent,
+}
+
+impl Precedent {
+    #[inline(always)]
+    pub fn of(windows: &Windows, peer: Rank, from: Place, to: Place) -> Option<Self> {
+        let ((from, ..), (_, to, _)) =
+            (find::<false>(windows, from, peer).ok()?, find::<false>(windows, to, peer).ok()?);
+        Some(Self { from: *from, to: *to })
+    }
+
+    /// Offsets have at most 63 bits, so no sum here overflows.
+    #[inline(always)]
+    pub fn put(&self, [from, to, bytes]: [u64; 3]) -> Option<Command> {
+        let fine = bytes.wrapping_sub(1) < MOST_BYTES
+            && from + bytes <= self.from.bytes
+            && to + bytes <= self.to.bytes;
+        fine.then(|| Command::copy(self.to.address + to, self.from.address + from, bytes))
+    }
+
+    #[inline(always)]
+    pub fn add(&self, to: u64, operand: u64) -> Option<Command> {
+        let fine = to + 8 <= self.to.bytes && (self.to.address + to).is_multiple_of(8);
+        fine.then(|| Command::add(self.to.address + to, operand, false, false))
+    }
 }
 
 /// Says what a refused descriptor asked for, and what there is.

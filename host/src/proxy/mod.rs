@@ -2,6 +2,7 @@
 //! descriptor to a mapped peer no allocation, lock or system call either.
 
 mod check;
+mod drain;
 mod lane;
 mod router;
 mod thread;
@@ -14,12 +15,10 @@ use crate::ring::{CommandWriter, GfdConsumer, TriggerConsumer};
 use crate::settings::Settings;
 use crate::transport::{Local, Remote, Windows};
 use outrigger_shared::handle::CommHandle;
-use outrigger_shared::{Cause, Gfd, Operation, Rank};
+use outrigger_shared::{Gfd, Rank};
 use router::Router;
 use std::sync::Arc;
 
-/// The most descriptors taken from one queue in a step. Their completions go out together.
-const BATCH: u32 = 512;
 /// A step polls every queue that has had work lately, and this many of the others.
 const COLD_QUEUES_PER_STEP: usize = 4;
 const STEPS_TO_COOL: u32 = 1 << 14;
@@ -126,7 +125,9 @@ impl Proxy {
     fn try_step(&mut self, thorough: bool) -> Result<bool, Box<Finding>> {
         let before = self.operations;
         if self.router.local.ring.has_room() {
-            self.drain_triggers()?;
+            if self.triggers.peek().is_some() {
+                self.drain_triggers()?;
+            }
             self.warm_queues(if thorough { self.queues.len() } else { COLD_QUEUES_PER_STEP });
             let mut index = 0;
             while let Some(&lane) = self.hot.get(index) {
@@ -140,39 +141,6 @@ impl Proxy {
         let busy = self.router.finish_step(&self.windows)?;
         self.release_windows();
         Ok(busy || self.operations != before)
-    }
-
-    #[inline(never)]
-    fn drain_triggers(&mut self) -> Result<(), Box<Finding>> {
-        let (mut triggers, first_channel, mut bytes) =
-            (self.triggers, self.queues.len() as u32, 0u64);
-        let (router, rank) = (&mut self.router, self.health.rank);
-        for _ in 0..BATCH {
-            let Some(trigger) = triggers.pop() else { break };
-            let fields = trigger.decode();
-            let index = first_channel + fields.channel;
-            let Some(lane) = router.lanes.get(index as usize) else {
-                return Err(Finding::new(
-                    Cause::BadChannel,
-                    Operation::Push,
-                    rank,
-                    None,
-                    format!("semaphore {}", { fields.channel }),
-                )
-                .into());
-            };
-            let request = check::trigger(&self.windows, lane, fields).map_err(|refusal| {
-                check::explain(refusal, &self.windows, rank, lane.peer, trigger.decode().action)
-            })?;
-            bytes += request.transfer.bytes();
-            router.route(index, request)?;
-        }
-        if triggers.tail() != self.triggers.tail() {
-            triggers.publish();
-            self.operations += triggers.tail() - self.triggers.tail();
-            (self.triggers, self.bytes) = (triggers, self.bytes.wrapping_add(bytes));
-        }
-        Ok(())
     }
 
     #[inline]
@@ -198,36 +166,6 @@ impl Proxy {
         }
         *heat = STEPS_TO_COOL;
         self.drain_gfds(index).map(|()| true)
-    }
-
-    #[inline(never)]
-    fn drain_gfds(&mut self, index: u32) -> Result<(), Box<Finding>> {
-        let (mut queue, mut bytes) = (self.queues[index as usize].0, 0u64);
-        let (router, rank) = (&mut self.router, self.health.rank);
-        for _ in 0..BATCH {
-            let Some(gfd) = queue.pop() else { break };
-            let lane = &router.lanes[index as usize];
-            let Ok(fields) = gfd.decode() else {
-                let detail = format!("a descriptor that starts with {:#x}", { gfd.0[0] });
-                return Err(Finding::new(
-                    Cause::BadOperation,
-                    Operation::None,
-                    rank,
-                    Some(lane.peer),
-                    detail,
-                )
-                .into());
-            };
-            let request = check::gfd(&self.windows, lane, fields).map_err(|refusal| {
-                check::explain(refusal, &self.windows, rank, lane.peer, fields.action)
-            })?;
-            bytes += request.transfer.bytes();
-            router.route(index, request)?;
-        }
-        let before = std::mem::replace(&mut self.queues[index as usize].0, queue);
-        self.operations += u64::from(queue.next().wrapping_sub(before.next()));
-        self.bytes = self.bytes.wrapping_add(bytes);
-        Ok(())
     }
 
     /// Forgets which queues had work lately, so that a seeded run does not depend on idle time before it.

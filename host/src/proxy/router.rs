@@ -58,25 +58,35 @@ impl Router {
     }
 
     #[inline(always)]
-    pub fn route(&mut self, index: u32, request: Request) -> Result<(), Box<Finding>> {
+    pub fn route(&mut self, index: u32, request: &Request) -> Result<(), Box<Finding>> {
         if self.lanes[index as usize].direct {
             self.deliver(index, request);
             Ok(())
         } else {
-            self.offer(index, request)
+            self.offer(index, *request)
         }
     }
 
     #[inline(always)]
-    fn deliver(&mut self, index: u32, request: Request) {
+    fn deliver(&mut self, index: u32, request: &Request) {
         let lane = &mut self.lanes[index as usize];
         if lane.batch == 0 {
-            lane.first = request;
+            lane.first = *request;
             self.batching.push(index);
         }
         (lane.batch, lane.more, lane.held) = (lane.batch + 1, request.more, 0);
         let control = lane.control;
-        self.local.submit(index, &request, control);
+        self.local.submit(index, request, control);
+    }
+
+    /// Accounts for `count` more requests like `request`, whose data the ring has been given.
+    #[inline(always)]
+    pub fn repeated(&mut self, index: u32, request: &Request, count: u32) {
+        if count > 0 {
+            let lane = &mut self.lanes[index as usize];
+            lane.batch += count;
+            self.local.notify(index, request, lane.control, request.concurrent, count.into());
+        }
     }
 
     #[inline(never)]
@@ -141,7 +151,7 @@ impl Router {
                 let lane = &mut self.lanes[index as usize];
                 let Some(request) = lane.backlog.front().copied() else { break };
                 if lane.control != 0 {
-                    self.deliver(index, request);
+                    self.deliver(index, &request);
                 } else if !self
                     .remote
                     .as_mut()

@@ -1,13 +1,28 @@
 //! The ring from the proxy to its mover.
 
-use super::Mailbox;
+use super::{Mailbox, PREFETCH_BYTES, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use std::collections::VecDeque;
 
+const SLOT: u64 = size_of::<Command>() as u64;
+
 #[inline(always)]
 fn slot(slots: u64, position: u64) -> u64 {
-    slots + position % RING_SLOTS * size_of::<Command>() as u64
+    slots + position % RING_SLOTS * SLOT
+}
+
+/// `slot` must be in the ring, and the mover past its last command.
+#[inline(always)]
+unsafe fn store(slot: u64, lap: u64, Command([first, second]): Command) {
+    // The mover's reads take lines away, and stores that miss queue up behind each other.
+    prefetch_to_write(slot + PREFETCH_BYTES);
+    // Each word carries the lap, so their order is free. Pairs with the mover's acquire.
+    // SAFETY: the caller vouches for the slot.
+    unsafe {
+        at_u64(slot).store(first | lap, Ordering::Release);
+        at_u64(slot + 8).store(second | lap, Ordering::Release);
+    }
 }
 
 /// The proxy's end. A push never fails: what does not fit waits here, and callers stop taking new
@@ -56,15 +71,28 @@ impl CommandWriter {
     }
 
     #[inline(always)]
-    fn write(&mut self, Command([first, second]): Command) {
-        let (slot, lap) = (slot(self.slots, self.written), Command::lap(self.written));
+    fn write(&mut self, command: Command) {
+        // SAFETY: the callers have checked that there is room.
+        unsafe { store(slot(self.slots, self.written), Command::lap(self.written), command) };
         self.written += 1;
-        // Each word carries the lap, so their order is free. Pairs with the mover's acquire.
-        // SAFETY: the slot is in the ring, and the mover is past its last command.
-        unsafe {
-            at_u64(slot).store(first | lap, Ordering::Release);
-            at_u64(slot + 8).store(second | lap, Ordering::Release);
+    }
+
+    /// Pushes what `next` gives, up to `most` commands or as many as lie in a row, and returns how many.
+    #[inline(always)]
+    pub fn extend(&mut self, most: u32, mut next: impl FnMut() -> Option<Command>) -> u32 {
+        let room =
+            (self.done + RING_SLOTS - self.written).min(RING_SLOTS - self.written % RING_SLOTS);
+        let (first, lap) = (slot(self.slots, self.written), Command::lap(self.written));
+        let (mut at, end) = (first, first + room.min(most.into()) * SLOT);
+        while at < end
+            && let Some(command) = next()
+        {
+            // SAFETY: the slot is within the room.
+            unsafe { store(at, lap, command) };
+            at += SLOT;
         }
+        self.written += (at - first) / SLOT;
+        ((at - first) / SLOT) as u32
     }
 
     /// Learns how far the mover is, and fills the room that it has made. Returns whether it moved.

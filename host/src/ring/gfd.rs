@@ -1,6 +1,6 @@
 //! The consumer's end of one GFD queue. Credit goes back through the mover, not from here.
 
-use super::{PREFETCH_BYTES, prefetch};
+use super::{PREFETCH_BYTES, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::Gfd;
 
@@ -37,21 +37,29 @@ impl GfdConsumer {
         unsafe { at_u64(self.slot()) }.load(Ordering::Relaxed) & 1 != 0
     }
 
-    /// A copy of the next descriptor, once all its words have come. Clears the slot; the release
-    /// of the command that returns its credit orders that before the producer's next write.
+    /// A copy of the next slot, of which some words may not have come yet.
+    #[inline(always)]
+    pub fn peek(&self) -> Gfd {
+        // Pairs with the producer's fence before its stores.
+        // SAFETY: the slot is in the ring.
+        Gfd(std::array::from_fn(|word| {
+            unsafe { at_u64(self.slot() + 8 * word as u64) }.load(Ordering::Acquire)
+        }))
+    }
+
+    /// Clears the slot, which was complete, and moves past it. The release of the command that
+    /// returns its credit orders that before the producer's next write.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        let slot = self.slot();
+        prefetch_to_write(slot + 2 * PREFETCH_BYTES);
+        // SAFETY: the slot is in the ring.
+        (0..8).for_each(|word| unsafe { at_u64(slot + 8 * word) }.store(0, Ordering::Relaxed));
+        self.next = self.next.wrapping_add(1);
+    }
+
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Gfd> {
-        let slot = self.slot();
-        // SAFETY: the slot is in the ring.
-        let word = |index: usize| unsafe { at_u64(slot + 8 * index as u64) };
-        // Pairs with the producer's fence before its stores.
-        let gfd = Gfd(std::array::from_fn(|index| word(index).load(Ordering::Acquire)));
-        if !gfd.is_complete() {
-            return None;
-        }
-        prefetch(slot + PREFETCH_BYTES);
-        (0..8).for_each(|index| word(index).store(0, Ordering::Relaxed));
-        self.next = self.next.wrapping_add(1);
-        Some(gfd)
+        Some(self.peek()).filter(Gfd::is_complete).inspect(|_| self.advance())
     }
 }

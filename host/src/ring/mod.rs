@@ -23,3 +23,13 @@ fn prefetch(_address: u64) {
         );
     }
 }
+
+/// As [`prefetch`], for a line that is to be written.
+#[inline(always)]
+fn prefetch_to_write(_address: u64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above. Processors that lack the instruction skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}

@@ -42,21 +42,29 @@ impl TriggerConsumer {
         self.tail
     }
 
-    /// A copy of the next trigger, without its lap bit. Its slot stays taken until [`Self::publish`].
+    /// A copy of the next trigger, without its lap bit.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<ProxyTrigger> {
+    pub fn peek(&self) -> Option<ProxyTrigger> {
         let slot = self.slot(self.tail);
         // Pairs with the producer's fence and its single store of both words.
         // SAFETY: the slot is in the ring.
         let snd = unsafe { at_u64(slot + 8) }.load(Ordering::Acquire)
             ^ ProxyTrigger::lap(self.tail, self.fifo.size);
-        if snd & ProxyTrigger::LAP != 0 {
-            return None;
-        }
-        prefetch(slot + PREFETCH_BYTES);
-        self.tail += 1;
         // SAFETY: as above.
-        Some(ProxyTrigger { fst: unsafe { at_u64(slot) }.load(Ordering::Relaxed), snd })
+        let fst = || unsafe { at_u64(slot) }.load(Ordering::Relaxed);
+        (snd & ProxyTrigger::LAP == 0).then(|| ProxyTrigger { fst: fst(), snd })
+    }
+
+    /// Moves past the trigger that [`Self::peek`] has found. Its slot stays taken until [`Self::publish`].
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        prefetch(self.slot(self.tail) + PREFETCH_BYTES);
+        self.tail += 1;
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<ProxyTrigger> {
+        self.peek().inspect(|_| self.advance())
     }
 
     /// Frees the slots popped so far. Pairs with the producers' acquire of the tail.

@@ -109,22 +109,46 @@ impl Local {
                 concurrent = false;
             }
         }
+        self.notify(lane, request, control, concurrent, 1);
+    }
+
+    /// Raises the signal and the counter of `request`, for `times` requests like it.
+    #[inline(always)]
+    pub fn notify(
+        &mut self,
+        lane: u32,
+        request: &Request,
+        control: u64,
+        concurrent: bool,
+        times: u64,
+    ) {
         if let Some(signal) = request.signal {
-            let (address, sole_writer) = (control + signal.offset, signal.sole_writer);
+            let (address, value) = (control + signal.offset, signal.amount.wrapping_mul(times));
             self.add(
                 lane,
                 Add {
                     address,
-                    value: signal.amount,
+                    value,
                     location: Location::Gpu,
                     concurrent,
-                    sole_writer,
+                    sole_writer: signal.sole_writer,
                 },
             );
         }
         if let Some(counter) = request.counter {
             self.count(lane, counter);
+            self.streams[lane as usize].counter.1 += times - 1;
         }
+    }
+
+    /// Lets out the stream's held add, if adds that are concurrent with it can then follow it
+    /// straight into the ring, in its wave. Returns whether they can.
+    #[inline]
+    pub fn open_wave(&mut self, stream: u32) -> bool {
+        let state = &mut self.streams[stream as usize];
+        let clear = !state.absorbed && state.deferred.is_empty();
+        let held = state.add.take_if(|held| clear && held.location == Location::Gpu);
+        held.map(|held| self.push_add(stream, held)).is_some()
     }
 
     #[inline(always)]

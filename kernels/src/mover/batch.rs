@@ -84,7 +84,7 @@ fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
 }
 
 /// All workers copy the pieces in the table, with other blocks' help if there are many.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn copy_together(state: u64, desk: Desk, pieces: u32) {
     let (table, shared) = table(state, desk, pieces);
     // SAFETY: see the mover's doc.

@@ -129,7 +129,7 @@ pub unsafe fn piece_of(command: Command, index: u32) {
 
 /// Stores aligned vectors, each made of the two aligned source vectors that it straddles. The
 /// ends go a byte to a lane, and are long enough that no load leaves the source's range.
-#[inline(always)]
+#[inline(never)]
 unsafe fn ragged(from: u64, to: u64, length: u32) {
     let lane = arch::lane();
     let to_boundary = to.wrapping_neg() as u32 % 16;

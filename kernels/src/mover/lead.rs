@@ -97,7 +97,7 @@ unsafe fn follow(desk: Desk) {
             match order {
                 batch::DISMISS => return,
                 batch::STREAM => {
-                    _ = stream(Ring::of(state), desk, read(field!(desk.0, DeskLayout, position)))
+                    _ = stream(state, desk, read(field!(desk.0, DeskLayout, position)))
                 }
                 pieces => batch::copy_together(state, desk, pieces as u32),
             }
@@ -230,7 +230,7 @@ unsafe fn serve(ring: Ring, seat: u32, desk: Desk, duty: Duty) -> u64 {
             });
             if crowded {
                 batch::order(desk, batch::STREAM, ring.state, position);
-                position = stream(ring, desk, position);
+                position = stream(ring.state, desk, position);
                 point(scout::cursor(seat, position));
                 polls |= POLLS_PER_CHECK - 1;
             } else {
@@ -241,8 +241,10 @@ unsafe fn serve(ring: Ring, seat: u32, desk: Desk, duty: Duty) -> u64 {
 }
 
 /// Every worker fetches a command of its own, for as long as the ring stays crowded.
-#[inline(always)]
-unsafe fn stream(ring: Ring, desk: Desk, mut position: u64) -> u64 {
+#[inline(never)]
+unsafe fn stream(state: u64, desk: Desk, mut position: u64) -> u64 {
+    // SAFETY: see the mover's doc.
+    let ring = unsafe { Ring::of(state) };
     for _ in 0..BATCHES_PER_STREAM {
         let mine = position + u64::from(arch::thread());
         // SAFETY: see the mover's doc.
