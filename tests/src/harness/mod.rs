@@ -10,7 +10,7 @@ pub use setup::Setup;
 use libtest_mimic::{Arguments, Trial};
 use outrigger::{Backend, Communicator, Result, Transport};
 use std::prelude::rust_2024::*;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::{env, eprintln, format, panic};
 
 /// Something that a test cannot run without, and why it is missing if it is.
@@ -91,7 +91,12 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
                 .chain(&needs)
                 .find_map(|need| Some((need.name, (need.missing)()?)));
             trials.push(match lack {
-                None => Trial::test(name, move || Ok(run(&setup)?)),
+                None => Trial::test(name, move || {
+                    // Tests that share a GPU take its multiprocessors, and block its calls, from each other.
+                    static GPU_IN_USE: Mutex<()> = Mutex::new(());
+                    let _alone = setup.is_cuda().then(|| GPU_IN_USE.lock());
+                    Ok(run(&setup)?)
+                }),
                 Some((need, why)) => {
                     let reason = format!("needs {need}: {why}");
                     let skipped = !required.split(',').any(|word| word.trim() == need);
