@@ -34,6 +34,11 @@ pub fn line(text: fmt::Arguments<'_>) -> anyhow::Result<()> {
     }
 }
 
+/// [`line`] for a command whose work still matters when nobody reads its messages.
+pub fn remark(text: &str) -> anyhow::Result<()> {
+    line(format_args!("{text}")).or_else(|error| error.downcast::<Closed>().map(drop))
+}
+
 pub fn aside(text: fmt::Arguments<'_>) {
     // There is nowhere left to report a failure.
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
@@ -47,6 +52,8 @@ pub fn error(error: &anyhow::Error) {
 #[derive(Clone, Copy)]
 pub enum Colour {
     Red = 31,
+    Green = 32,
+    Yellow = 33,
 }
 
 /// `text` in colour if `stream` is a terminal that takes it, and `NO_COLOR` is not set.

@@ -3,7 +3,9 @@
 #[macro_use]
 mod console;
 mod demo;
+mod doctor;
 mod job;
+mod new;
 mod perf;
 
 use clap::{Parser, Subcommand};
@@ -20,12 +22,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Args),
+    Doctor(doctor::Args),
+    New(new::Args),
     Perf(perf::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Demo(args) => demo::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::New(args) => new::run(&args),
         Command::Perf(args) => perf::run(&args),
     };
     match result {

@@ -84,4 +84,5 @@ pub mod internal {
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
     #[cfg(fuzzing)]
     pub use crate::transport::ucx::rig::receive_anything as fuzz_ucx;
+    pub use crate::transport::ucx::survey as survey_ucx;
 }

@@ -13,14 +13,16 @@ Usage: cargo xtask TASK [OPTIONS]
   demo [ARGS]       Build and run `outrigger demo ARGS`, on the GPU if there is one
   test [ARGS]       Install what the tests need, check the PTX, run `cargo test ARGS`
   lint              Run rustfmt, clippy (CPU, CUDA and PTX builds) and rustdoc
+  package           Package the workspace; outside the checkout, install the command line from
+                    a git URL, and run a new project against that URL and the packages
   build-ptx         Write kernels/kernels.ptx, and assemble every kernel crate with ptxas
       --check         Write nothing; fail if kernels/kernels.ptx is stale
       --only LIST     Some of: kernels, tests, examples
       -v, --verbose   Print each kernel's registers, stack and spills
   bundle            Put CUDA builds into one folder, for a GPU machine that has no Rust
       --out DIR       The folder [default: bundle]
-      --only LIST     Some of: cli, examples, tests, benches, or single programs by name
-                      [default: cli,examples,tests]
+      --only LIST     Some of: cli, examples, tests, benches, outside (what `outrigger new`
+                      writes), or single programs by name [default: cli,examples,tests]
 
 Tools are installed in ~/.cache/outrigger; system packages only when run as root.
 With CI=true, a tool that cannot be installed is an error and not a skip.
@@ -33,6 +35,7 @@ pub enum Task {
     Demo(Vec<OsString>),
     Help,
     Lint,
+    Package,
     Test(Vec<OsString>),
 }
 
@@ -46,6 +49,7 @@ impl Task {
             "build-ptx" => Self::BuildPtx(ptx::Options::default()),
             "bundle" => Self::Bundle(bundle::Options::default()),
             "lint" => Self::Lint,
+            "package" => Self::Package,
             other => bail!("there is no task `{other}`; `cargo xtask help` lists them"),
         };
         let mut parser = lexopt::Parser::from_args(args);

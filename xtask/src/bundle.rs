@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::process::{self, announce};
 use crate::workspace::{self, Package, Target, Workspace};
-use crate::{cuda, install, ptx};
+use crate::{cuda, install, package, ptx};
 
 /// A package's folder, the kinds of target taken from it, and their folder in the bundle.
 const PARTS: [(&str, &[&str], &str); 4] = [
@@ -38,12 +38,20 @@ struct Program<'a> {
 }
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
-    let programs = select(programs(workspace), &options.only)?;
+    let (outside, only): (Vec<_>, Vec<_>) =
+        options.only.iter().cloned().partition(|name| name == package::PROJECT);
+    let programs = match only.is_empty() && !outside.is_empty() {
+        true => Vec::new(),
+        false => select(programs(workspace), &only)?,
+    };
     let out = options.out.clone().unwrap_or_else(|| workspace.root.join("bundle"));
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
     install::toolchain()?;
     ptx::refresh(workspace)?;
-    let files = build(workspace, &programs)?;
+    let mut files = if programs.is_empty() { Vec::new() } else { build(workspace, &programs)? };
+    if !outside.is_empty() {
+        files.push((package::build_for_bundle(workspace)?, package::PROJECT.into()));
+    }
     let bytes = write(&out, &files).with_context(|| format!("cannot fill {}", out.display()))?;
     let mebibytes = bytes as f64 / f64::from(1 << 20);
     eprintln!("{} holds {} programs, {mebibytes:.1} MiB", out.display(), files.len());

@@ -6,6 +6,7 @@ mod cuda;
 mod demo;
 mod install;
 mod lint;
+mod package;
 mod process;
 mod protocol;
 mod ptx;
@@ -37,6 +38,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bundle(options) => bundle::run(&Workspace::load()?, &options),
         Task::Demo(args) => demo::run(&Workspace::load()?, &args),
         Task::Lint => lint::run(&Workspace::load()?),
+        Task::Package => package::run(&Workspace::load()?),
         Task::Test(args) => test::run(&Workspace::load()?, &args),
         Task::Help => {
             // A reader that has closed the pipe has seen enough.

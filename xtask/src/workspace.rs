@@ -19,6 +19,7 @@ pub struct Package {
     pub name: String,
     pub dir: PathBuf,
     pub has_cuda_feature: bool,
+    pub is_published: bool,
     pub targets: Vec<Target>,
 }
 
@@ -66,6 +67,7 @@ impl Package {
             name: text(&package["name"]),
             dir: manifest_dir(package),
             has_cuda_feature: package["features"].get("cuda").is_some(),
+            is_published: package["publish"].is_null(),
             targets: items(&package["targets"]).map(Target::from_json).collect(),
         }
     }
@@ -86,7 +88,7 @@ pub fn manifest_dir(object: &Value) -> PathBuf {
     Path::new(&text(&object["manifest_path"])).parent().map(Path::to_owned).unwrap_or_default()
 }
 
-fn cargo(subcommand: &str) -> Command {
+pub fn cargo(subcommand: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.arg(subcommand);
     cargo

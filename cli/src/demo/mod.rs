@@ -7,16 +7,18 @@ mod pipeline;
 mod progress;
 mod ring;
 
-use crate::console::Closed;
+use crate::console::remark;
 use crate::job::{JobArgs, Queue, count};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use input::Input;
 use output::Output;
-use outrigger::{Backend, Communicator};
+use outrigger::{Backend, Communicator, Transport};
 use progress::rate;
 use ring::Ring;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
+
+const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
 
 /// Pass a file round a ring of ranks, and check what comes back
 ///
@@ -67,10 +69,12 @@ fn lead(args: &Args, comms: &[Communicator]) -> Result<()> {
     let output = args.output.as_ref().map(|path| Output::open(path, input.metadata.as_ref()));
     let output = output.transpose()?;
     let stdout_is_taken = output.as_ref().is_some_and(|output| output.is_stdout);
-    let tell = |line: String| match stdout_is_taken {
-        true => Ok(note!("{line}")),
-        // The file still matters when nobody reads the messages.
-        false => say!("{line}").or_else(|error| error.downcast::<Closed>().map(drop)),
+    let tell = |line: String| {
+        if stdout_is_taken {
+            note!("{line}");
+            return Ok(());
+        }
+        remark(&line)
     };
 
     let (ranks, queue) = (comms[0].ranks(), args.queue);
@@ -83,6 +87,10 @@ fn lead(args: &Args, comms: &[Communicator]) -> Result<()> {
         "Passing {} round {ranks} rank{plural} on {place}, by {queue} queue",
         input.name
     ))?;
+
+    if !cfg!(feature = "cuda") && args.job.backend.is_none() && Path::new(NVIDIA_DEVICE).exists() {
+        tell("This machine has an NVIDIA driver. To use it, build with `--features cuda`".into())?;
+    }
 
     let written = output.as_ref().map(|output| format!(" and written to {}", output.name));
     let mut ring = Ring::new(comms, queue)?;
@@ -103,4 +111,19 @@ fn lead(args: &Args, comms: &[Communicator]) -> Result<()> {
         rate(bytes, elapsed),
         elapsed.as_secs_f64()
     ))
+}
+
+/// Passes a little round two ranks of this process by each queue, and returns how many bytes.
+pub fn self_test(backend: Backend, transport: Transport) -> Result<usize> {
+    let mut sent = vec![0; 1 << 20];
+    fastrand::fill(&mut sent);
+    for queue in [Queue::Gfd, Queue::Trigger] {
+        let builder = ring::builder(queue).backend(backend).transport(transport);
+        let comms = builder.local(2)?;
+        let mut arrived = vec![0; sent.len()];
+        Ring::new(&comms, queue)?.pass(&sent, &mut arrived)?;
+        ensure!(arrived == sent, "the bytes came back changed through the {queue} queue");
+        comms.into_iter().try_for_each(Communicator::shutdown)?;
+    }
+    Ok(sent.len())
 }

@@ -1,6 +1,8 @@
 //! Runs the `outrigger` program as a user does.
 
 mod demo;
+mod doctor;
+mod new;
 
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
@@ -49,4 +51,24 @@ fn listing(folder: &Path) -> Vec<String> {
 /// The writing end of a pipe whose reader has gone.
 fn closed_pipe() -> Stdio {
     std::io::pipe().unwrap().1.into()
+}
+
+#[test]
+fn every_command_has_help_and_survives_a_closed_pipe() {
+    let folder = tempfile::tempdir().unwrap();
+    let overview = succeeds(&mut outrigger(folder.path(), "--help"));
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
+    assert!(commands.contains(&"demo"), "{overview}");
+    for command in commands.into_iter().filter(|command| *command != "help") {
+        let mut help = outrigger(folder.path(), &format!("{command} --help"));
+        let printed = succeeds(&mut help);
+        assert!(printed.find("Usage:").is_some_and(|at| at > 20), "no summary: {printed}");
+        succeeds(help.stdout(closed_pipe()));
+    }
+    for args in ["doctor", "new project", "perf put -b 8 -e 8 -n 1 -w 0 -c 1 -t 1"] {
+        let mut command = outrigger(folder.path(), args);
+        command.env("OUTRIGGER_UCX_LIBRARY", "/nowhere/libucp.so.0");
+        succeeds(command.stdout(closed_pipe()).stderr(closed_pipe()));
+    }
 }

@@ -38,6 +38,11 @@ use ucp::Worker;
 /// Every rank's [`Listener::address`], in rank order.
 pub(crate) type Addresses = Arc<[Vec<u8>]>;
 
+/// UCX's version, and each `transport/device` that a job on several hosts could use.
+pub fn survey() -> Result<(String, Vec<String>)> {
+    ucp::survey().map_err(|error| Error::Unavailable(error.to_string()))
+}
+
 /// A UCX worker that has an address, and does not know its peers yet.
 pub(crate) struct Listener {
     /// Before `staging`, which it uses until it is dropped.

@@ -7,10 +7,12 @@ mod callbacks;
 mod context;
 mod environment;
 mod library;
+mod survey;
 mod sys;
 mod worker;
 
 pub(crate) use context::Reach;
+pub(super) use survey::survey;
 pub(super) use worker::Worker;
 
 /// Why UCX could not be loaded, or which of its calls failed.

@@ -185,6 +185,7 @@ functions! {
     fn ucp_config_release(Handle);
     fn ucp_init_version(c_uint, c_uint, *const Params, Handle, *mut Handle) -> Status;
     fn ucp_cleanup(Handle);
+    fn ucp_context_print_info(Handle, *mut libc::FILE);
     fn ucp_mem_map(Handle, *const MemMapParams, *mut Handle) -> Status;
     fn ucp_mem_unmap(Handle, Handle) -> Status;
     fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
