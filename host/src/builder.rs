@@ -44,6 +44,8 @@ impl Builder {
         device: usize;
         /// The bound on every wait, 30 s by default. A kernel can set another for one call.
         timeout: impl Into<Limit>;
+        /// How long a new rank waits for the ranks of other processes; by default, the timeout.
+        join_timeout: impl Into<Limit>;
         /// What moves data on this host.
         mover: Mover;
         /// How ranks reach each other.

@@ -116,7 +116,8 @@ impl Communicator {
     /// [`Self::window`], in either kind of memory.
     pub fn window_in<T: Pod>(&self, location: Location, len: usize) -> Result<Window<T>> {
         self.member.check_usable()?;
-        Window::new(self.buffer_in(location, len)?)
+        let region = self.member.allocate_window(bytes_of::<T>(len)?, location)?;
+        Window::new(Buffer::new(self.member.clone(), region))
     }
 
     /// [`Self::window`] over memory that someone else owns; see [`Self::buffer_from_raw`].

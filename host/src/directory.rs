@@ -3,9 +3,10 @@
 //! Windows pair up by serial number: each rank's first with every other's first, and so on. Serial
 //! 0 is the control block. Announcing never blocks, so one thread can drive many ranks.
 
+use crate::backend::Hold;
 use crate::error::{Error, Result};
 use crate::fault::{Finding, Health};
-use crate::region::{Location, Region};
+use crate::region::{Export, Location, Region};
 use crate::seat::Seat;
 use outrigger_shared::{Cause, Operation, Rank};
 use parking_lot::{Condvar, Mutex};
@@ -22,6 +23,8 @@ const FAULT_POLL: Duration = Duration::from_millis(10);
 #[derive(Clone)]
 pub(crate) enum Access {
     Direct(Arc<Region>),
+    /// Another process owns it, and this one maps it before its first use.
+    Exported(Box<Export>),
     /// Through the remote transport only.
     Remote,
 }
@@ -38,10 +41,16 @@ pub(crate) struct Part {
 pub(crate) trait Peers: Send + Sync {
     fn announce(&self, serial: u32, region: &Arc<Region>) -> Result<()>;
 
+    /// Something that puts [`Self::release`] off for as long as it is held.
+    fn lease(&self, _serial: u32) -> Option<Hold> {
+        None
+    }
+
     /// This rank will name the window no more. May run on any thread, and must make no CUDA call.
     fn release(&self, serial: u32);
 
-    /// Whether a peer still needs this rank's proxy for what it has posted.
+    /// Whether a peer still needs this rank's proxy for what it has posted. Asked only once
+    /// this rank is closing, and all that it posted itself has landed.
     fn is_needed(&self) -> bool {
         false
     }
@@ -100,6 +109,15 @@ impl Directory {
         let serials: Vec<_> = state.entries.keys().copied().collect();
         self.forget_released(&mut state, serials);
         self.changed.notify_all();
+    }
+
+    /// Whether `rank` has closed, or does within `patience`.
+    pub fn has_left(&self, rank: Rank, patience: Duration, health: &Health) -> bool {
+        let (mut state, start) = (self.state.lock(), Instant::now());
+        while !state.left[rank.index()] && start.elapsed() < patience && !health.is_over() {
+            self.changed.wait_for(&mut state, FAULT_POLL);
+        }
+        state.left[rank.index()]
     }
 
     /// Lets go of everything, when this rank closes.

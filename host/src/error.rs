@@ -24,6 +24,9 @@ pub enum Error {
         /// What is wrong with the value.
         problem: String,
     },
+    /// The ranks of a job did not come together: one is missing, disagrees, or lacks the secret.
+    #[error("{0}")]
+    Join(String),
     /// A call's arguments are wrong, or it came at the wrong time.
     #[error("{0}")]
     Invalid(String),

@@ -1,5 +1,6 @@
-//! Groups: launches that are recorded, and submitted together.
+//! Groups: joins and launches that are recorded, and submitted together.
 
+use crate::creation::{self, Creation};
 use crate::error::{Error, Result};
 use crate::launch::{self, Launch, Pending};
 use std::cell::RefCell;
@@ -7,6 +8,7 @@ use std::cell::RefCell;
 #[derive(Default)]
 struct Group {
     depth: usize,
+    creations: Vec<Creation>,
     launches: Vec<Pending>,
     error: Option<Error>,
 }
@@ -30,10 +32,17 @@ pub fn group_end() -> Result<()> {
             .ok_or_else(|| Error::Invalid("group_end without a group_start".into()))?;
         Ok((group.depth == 0).then(|| std::mem::take(group)))
     })?;
-    match ended {
-        None => Ok(()),
-        Some(Group { launches, error: None, .. }) => launch::submit(launches),
-        Some(Group { launches, error: Some(error), .. }) => {
+    let Some(Group { creations, launches, error, .. }) = ended else { return Ok(()) };
+    let created = match error {
+        None => creation::create_all(creations),
+        Some(error) => {
+            creations.into_iter().for_each(|creation| creation.cancel(&error));
+            Err(error)
+        }
+    };
+    match created {
+        Ok(()) => launch::submit(launches),
+        Err(error) => {
             launches.into_iter().for_each(|launch| launch.cancel(&error));
             Err(error)
         }
@@ -77,4 +86,18 @@ pub(crate) fn enqueue(pending: Result<Pending>) -> Result<Launch> {
         GROUP.with_borrow_mut(|group| group.launches.push(pending));
     }
     Ok(launch)
+}
+
+/// Runs `call`, whose error fails the open group, if there is one.
+pub(crate) fn watch<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    call().inspect_err(fail)
+}
+
+/// Creates the rank now, or records it if a group is open.
+pub(crate) fn create(creation: Creation) -> Result<()> {
+    if GROUP.with_borrow(|group| group.depth == 0) {
+        return creation::create_all(vec![creation]);
+    }
+    GROUP.with_borrow_mut(|group| group.creations.push(creation));
+    Ok(())
 }

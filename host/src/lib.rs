@@ -35,9 +35,12 @@
 mod arguments;
 mod backend;
 mod backoff;
+mod bootstrap;
 mod buffer;
 mod builder;
 mod communicator;
+mod creation;
+mod descriptors;
 mod directory;
 mod error;
 mod fault;
@@ -45,6 +48,8 @@ mod fifo;
 mod group;
 mod handler;
 mod helper;
+mod job;
+mod joining;
 mod launch;
 mod layout;
 mod local_job;
@@ -55,12 +60,14 @@ mod region;
 mod registry;
 mod ring;
 mod seat;
+mod segment;
 mod settings;
 mod transport;
 mod window;
 
 pub use arguments::{Argument, Arguments};
 pub use backend::{Grid, Stream};
+pub use bootstrap::UniqueId;
 pub use buffer::Buffer;
 pub use builder::Builder;
 pub use communicator::Communicator;
@@ -68,6 +75,7 @@ pub use error::{Error, Result};
 pub use fault::{Report, Waiter};
 pub use fifo::Fifo;
 pub use group::{group, group_end, group_start};
+pub use joining::Joining;
 pub use launch::{ExternalKernel, Launch};
 pub use outrigger_device as device;
 pub use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger, Rank};
@@ -80,6 +88,8 @@ pub use window::Window;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::communicator::with_proxy_stopped;
+    #[cfg(fuzzing)]
+    pub use crate::job::fuzz::decode_anything as fuzz_job;
     pub use crate::mock::MockGpu;
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};
     #[cfg(fuzzing)]

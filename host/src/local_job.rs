@@ -74,7 +74,8 @@ pub(crate) fn create<T>(settings: &Settings, own: impl Fn(Arc<Member>) -> T) -> 
             peers: Box::new(Siblings { rank, directories: directories.clone(), over_ucx }),
             remote: remotes.next(),
         };
-        let placement = Placement { rank, neighbours: ranks.clone(), sharing: settings.ranks };
+        let placement =
+            Placement { rank, neighbours: ranks.clone(), sharing: settings.ranks, exports: false };
         Member::new(settings.clone(), placement, device.clone(), links).map(&own)
     };
     ranks.iter().map(member).collect()

@@ -9,7 +9,7 @@ use crate::handler::Handler;
 use crate::helper;
 use crate::layout::Layout;
 use crate::proxy::{Proxy, SharedProxy};
-use crate::region::Location;
+use crate::region::{Location, Region};
 use crate::registry::Registry;
 use crate::ring::Mailbox;
 use crate::seat::{Placement, Seat};
@@ -54,6 +54,20 @@ impl Drop for Collector {
     }
 }
 
+/// Memory that the rank's peers will name.
+fn allocate_for_peers(
+    device: &Device,
+    placement: &Placement,
+    bytes: u64,
+    location: Location,
+) -> Result<Region> {
+    if placement.exports {
+        device.allocate_exportable(bytes, location)
+    } else {
+        device.allocate(bytes, location)
+    }
+}
+
 fn build_seat(
     mut settings: Settings,
     placement: Placement,
@@ -69,7 +83,8 @@ fn build_seat(
     } else {
         device.mover_blocks(&settings, placement.sharing)?
     };
-    let control = Arc::new(device.allocate(layout.control_bytes, Location::Gpu)?);
+    let control =
+        Arc::new(allocate_for_peers(device, &placement, layout.control_bytes, Location::Gpu)?);
     let pinned = Arc::new(device.allocate(layout.pinned_bytes, Location::Host)?);
     let handle_from = |first, count| {
         layout.handle(
@@ -184,6 +199,12 @@ impl Member {
         Ok(())
     }
 
+    /// Memory for this rank's part of a window.
+    pub fn allocate_window(&self, bytes: u64, location: Location) -> Result<Region> {
+        self.tidy();
+        allocate_for_peers(&self.device, &self.seat.placement, bytes, location)
+    }
+
     /// Fails once the communicator has faulted or closed.
     pub fn check_usable(&self) -> Result<()> {
         if !self.seat.health.is_over() {
@@ -228,6 +249,8 @@ impl Member {
             }
             _ => {}
         }
+        let departed = self.registry.departed().into_iter().take(MOST_QUEUES_REPORTED);
+        lines.extend(departed.map(|rank| format!("rank {rank} has closed its communicator")));
         if seat.settings.mover == Mover::Driver && seat.starved.load(Ordering::Relaxed) {
             lines.push("the driver mover starved: its copies cannot run while a kernel fills the GPU or another thread's CUDA call blocks; the resident mover has neither limit".into());
         }
@@ -271,7 +294,10 @@ impl Member {
 
     fn await_landing(&self) -> Result<()> {
         let (start, mut backoff) = (Instant::now(), Backoff::new(Duration::ZERO));
-        let is_open = || self.registry.is_needed() || !self.seat.proxy.lock().is_drained();
+        let is_open = || {
+            let drained = self.seat.proxy.lock().is_drained();
+            !drained || self.registry.is_needed()
+        };
         while !self.seat.health.is_over() && is_open() {
             if start.elapsed() > self.seat.settings.host_timeout() {
                 self.seat.health.fail(Cause::Timeout, "operations were still open at shutdown");
@@ -295,6 +321,9 @@ impl Member {
         }
         if self.seat.is_busy() {
             health.fail(Cause::Aborted, "the communicator was dropped while a launch was running");
+        } else if panicking && self.seat.placement.sharing < self.seat.settings.ranks {
+            // Other processes would otherwise wait for this rank until they time out.
+            health.fail(Cause::Aborted, "the thread that held the communicator panicked");
         }
         if let Err(error) = self.engine.finish_launches().and_then(|()| self.await_landing()) {
             tracing::debug!(%error, "the communicator closes after an error");

@@ -1,6 +1,7 @@
 //! A span of memory, and whatever keeps it alive.
 
 use crate::error::{Error, Result};
+use crate::segment::SegmentName;
 use outrigger_shared::command::ADDRESS_LIMIT;
 use std::any::Any;
 
@@ -15,12 +16,25 @@ pub enum Location {
     Host,
 }
 
+/// What another process of this host needs to map a region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Export {
+    Segment(SegmentName),
+    /// CUDA's handle for an allocation, and where in it the region starts.
+    Ipc {
+        handle: [u8; 64],
+        offset: u64,
+    },
+}
+
 /// Dropping one makes no CUDA call, so any thread may hold the last reference.
 pub(crate) struct Region {
     /// The same for the host and for the GPU.
     pub address: u64,
     pub bytes: u64,
     pub location: Location,
+    /// Set if it is the whole of a shared segment that this process owns.
+    pub segment: Option<SegmentName>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -38,6 +52,6 @@ impl Region {
                 "{bytes} bytes at {address:#x} do not fit in 48-bit addresses"
             )));
         }
-        Ok(Self { address, bytes, location, _owner: Box::new(owner) })
+        Ok(Self { address, bytes, location, segment: None, _owner: Box::new(owner) })
     }
 }

@@ -1,18 +1,21 @@
 //! A rank's windows, from their creation until every holder has let go.
 
 use crate::backend::Device;
-use crate::directory::{Access, CONTROL_SERIAL, Directory, Peers};
+use crate::directory::{Access, CONTROL_SERIAL, Directory, Part, Peers};
 use crate::error::{Error, Result};
-use crate::region::{Location, Region};
+use crate::region::{Export, Location, Region};
 use crate::seat::Seat;
 use crate::transport::Extent;
-use outrigger_shared::ProxyTrigger;
 use outrigger_shared::handle::{WINDOW_SLOT_MASK, WindowHandle};
+use outrigger_shared::{ProxyTrigger, Rank};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 const USER_SLOTS: usize = ProxyTrigger::WINDOWS as usize;
+/// How long the news that a rank has gone may trail the loss of its memory.
+const NEWS_DELAY: Duration = Duration::from_secs(5);
 
 struct Slots {
     /// Slots are reused in the order they were freed, so that a stale id stays invalid for long.
@@ -99,13 +102,35 @@ impl Registry {
             &self.seat.health,
         )?;
         let (mut extents, mut regions) = (Vec::new(), Vec::new());
-        for part in parts {
-            extents.push(match part.access {
-                Access::Remote => Extent { address: 0, bytes: part.bytes, location: part.location },
+        for (rank, Part { bytes, location, access }) in (0..).map(Rank).zip(parts) {
+            extents.push(match access {
+                Access::Remote => Extent { address: 0, bytes, location, gone: false },
                 Access::Direct(region) => Extent::of(regions.push_mut(region)),
+                Access::Exported(export) => {
+                    match self.map(rank, serial, &export, bytes, location)? {
+                        Some(region) => Extent::of(regions.push_mut(Arc::new(region))),
+                        None => Extent { gone: true, ..Extent::default() },
+                    }
+                }
             });
         }
         Ok((extents, regions))
+    }
+
+    /// `None` if the rank has closed: that is an error only for a kernel that names its part.
+    fn map(
+        &self,
+        rank: Rank,
+        serial: u32,
+        export: &Export,
+        bytes: u64,
+        location: Location,
+    ) -> Result<Option<Region>> {
+        let has_left = |patience| self.directory.has_left(rank, patience, &self.seat.health);
+        match self.device.import(export, bytes, location, self.peers.lease(serial)) {
+            Err(_) if has_left(NEWS_DELAY) => Ok(None),
+            mapped => mapped.map(Some),
+        }
     }
 
     /// Waits, the first time, until every rank exists, and tells the proxy where their signals are.
@@ -120,6 +145,13 @@ impl Registry {
             *controls = Some(regions);
         }
         Ok(())
+    }
+
+    /// The ranks that have closed.
+    pub fn departed(&self) -> Vec<Rank> {
+        let has_left =
+            |rank: &Rank| self.directory.has_left(*rank, Duration::ZERO, &self.seat.health);
+        (0..self.seat.settings.ranks).map(Rank).filter(has_left).collect()
     }
 
     /// Whether a peer still needs this rank's proxy.

@@ -18,6 +18,8 @@ pub(crate) struct Placement {
     pub neighbours: Vec<Rank>,
     /// How many of the job's ranks share this process and this GPU, this one included.
     pub sharing: u32,
+    /// Another process maps its windows.
+    pub exports: bool,
 }
 
 /// A captured graph holds this, so dropping it must neither call CUDA nor join a thread.

@@ -29,6 +29,9 @@ macro_rules! either {
     };
 }
 
+// After the macro, which it uses.
+mod sharing;
+
 /// The CPU, or one GPU.
 #[derive(Clone)]
 pub(crate) enum Device {

@@ -177,5 +177,19 @@ pub(super) fn explain(
         }
         Action::Add { to, .. } => (Operation::AtomicAdd, format!("at {}", describe(to, peer))),
     };
+    if let Action::Put { to: far, .. }
+    | Action::Get { from: far, .. }
+    | Action::Inline { to: far, .. }
+    | Action::Add { to: far, .. } = action
+        && find::<false>(windows, far, peer).is_ok_and(|(_, part, _)| part.gone)
+    {
+        return Finding::new(
+            Cause::PeerLost,
+            operation,
+            rank,
+            Some(peer),
+            "it has closed its communicator",
+        );
+    }
     Finding::new(cause, operation, rank, Some(peer), detail)
 }

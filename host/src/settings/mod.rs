@@ -24,6 +24,7 @@ pub(crate) struct Wishes {
     pub backend: Option<Backend>,
     pub device: Option<usize>,
     pub timeout: Option<Limit>,
+    pub join_timeout: Option<Limit>,
     pub mover: Option<Mover>,
     pub transport: Option<Transport>,
     pub mover_blocks: Option<usize>,
@@ -45,6 +46,7 @@ pub(crate) struct Settings {
     pub backend: Backend,
     pub device: Option<u32>,
     pub timeout: Limit,
+    pub join_timeout: Option<Limit>,
     pub mover: Mover,
     pub transport: Transport,
     pub mover_blocks: Option<u32>,
@@ -143,6 +145,10 @@ impl Wishes {
             backend: choice(self.backend, "OUTRIGGER_BACKEND")?,
             device: number(self.device, ["device", "OUTRIGGER_DEVICE"], within(0..=1023))?,
             timeout: timeout.unwrap_or(Limit::time(Duration::from_secs(30))),
+            join_timeout: self.join_timeout.map_or_else(
+                || variable("OUTRIGGER_JOIN_TIMEOUT", parse::limit),
+                |wish| Ok(Some(wish)),
+            )?,
             mover: choice(self.mover, "OUTRIGGER_MOVER")?,
             transport: choice(self.transport, "OUTRIGGER_TRANSPORT")?,
             mover_blocks: number(
@@ -179,8 +185,16 @@ impl Wishes {
 impl Settings {
     /// How long the host waits for a peer. A limit in spins means nothing here.
     pub fn host_timeout(&self) -> Duration {
-        let otherwise =
-            if self.timeout == Limit::NONE { Duration::MAX } else { Duration::from_secs(30) };
-        self.timeout.as_time().unwrap_or(otherwise)
+        on_host(self.timeout)
     }
+
+    /// How long a new rank waits for the others.
+    pub fn join_timeout(&self) -> Duration {
+        on_host(self.join_timeout.unwrap_or(self.timeout))
+    }
+}
+
+fn on_host(limit: Limit) -> Duration {
+    let otherwise = if limit == Limit::NONE { Duration::MAX } else { Duration::from_secs(30) };
+    limit.as_time().unwrap_or(otherwise)
 }

@@ -15,11 +15,18 @@ pub(crate) struct Extent {
     pub address: u64,
     pub bytes: u64,
     pub location: Location,
+    /// Its rank closed before it could be mapped, so it has no bytes.
+    pub gone: bool,
 }
 
 impl Extent {
     pub fn of(region: &Region) -> Self {
-        Self { address: region.address, bytes: region.bytes, location: region.location }
+        Self {
+            address: region.address,
+            bytes: region.bytes,
+            location: region.location,
+            gone: false,
+        }
     }
 
     #[inline(always)]

@@ -34,18 +34,30 @@ pub(crate) struct Gpu {
     pub(super) seats: Mutex<Vec<Weak<Seat>>>,
     /// Shared by launches, and taken whole to free memory.
     pub(super) launching: RwLock<()>,
-    /// Allocations that nothing holds any more.
-    dropped: Mutex<Vec<(u64, Location)>>,
+    /// What frees the memory that nothing holds any more.
+    dropped: Mutex<Vec<Free>>,
     modules: Mutex<Modules>,
     near: NearCores,
 }
 
-/// Freeing blocks other threads' CUDA calls until every kernel has ended, so it is put off.
-struct Allocation(&'static Gpu, u64, Location);
+/// Runs with the context current.
+type Free = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
 
-impl Drop for Allocation {
+/// Freeing blocks other threads' CUDA calls until every kernel has ended, so it is put off.
+pub(super) struct Cleanup(&'static Gpu, Option<Free>);
+
+impl Cleanup {
+    pub fn new(
+        gpu: &'static Gpu,
+        free: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self(gpu, Some(Box::new(free)))
+    }
+}
+
+impl Drop for Cleanup {
     fn drop(&mut self) {
-        self.0.dropped.lock().push((self.1, self.2));
+        self.0.dropped.lock().extend(self.1.take());
     }
 }
 
@@ -173,17 +185,14 @@ impl Gpu {
                     sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP
                 ))?;
                 pointer.cast::<u8>().write_bytes(0, size);
-                return Region::new(
-                    pointer as u64,
-                    bytes,
-                    location,
-                    Allocation(self, pointer as u64, location),
-                );
+                let address = pointer as u64;
+                let free = Cleanup::new(self, move || call!(cuMemFreeHost(address as *mut _)));
+                return Region::new(address, bytes, location, free);
             }
             let mut address = 0;
             call!(cuMemAlloc_v2(&raw mut address, size))?;
-            let region =
-                Region::new(address, bytes, location, Allocation(self, address, location))?;
+            let free = Cleanup::new(self, move || call!(cuMemFree_v2(address)));
+            let region = Region::new(address, bytes, location, free)?;
             call!(cuMemsetD8Async(address, 0, size, self.service.stream.raw()))?;
             self.service.stream.synchronize().map(|()| region)
         }
@@ -246,15 +255,8 @@ impl Gpu {
             return;
         }
         let dropped = std::mem::take(&mut *self.dropped.lock());
-        log_failure(self.enter().and_then(|_current| {
-            // SAFETY: nothing holds these, and the driver waits for a mover or boost that is still leaving.
-            dropped.into_iter().try_for_each(|(address, location)| unsafe {
-                if location == Location::Host {
-                    call!(cuMemFreeHost(address as *mut _))
-                } else {
-                    call!(cuMemFree_v2(address))
-                }
-            })
-        }));
+        // The driver waits for a mover or boost that is still leaving.
+        let free_all = |_current| dropped.into_iter().for_each(|free| log_failure(free()));
+        log_failure(self.enter().map(free_all));
     }
 }

@@ -9,6 +9,7 @@ mod engine;
 mod gpu;
 mod graph;
 mod module;
+mod sharing;
 mod stream;
 
 pub(crate) use engine::{Engine, submit};

@@ -1,0 +1,6 @@
+//! Any bytes as the frames, cards, broadcasts, ids and variables by which ranks join a job.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    outrigger::internal::fuzz_job(bytes);
+});

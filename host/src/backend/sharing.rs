@@ -1,0 +1,95 @@
+//! Memory that another process of this host maps: shared memory, or CUDA IPC for a GPU's.
+
+use super::{Device, Hold};
+use crate::error::{Error, Result};
+use crate::region::{Export, Location, Region};
+use crate::segment::Segment;
+use crate::settings::Settings;
+
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+impl Device {
+    /// How many GPUs there are to choose from, if `settings` lead to one.
+    pub fn count(settings: &Settings) -> Option<u32> {
+        #[cfg(feature = "cuda")]
+        if settings.backend != crate::settings::Backend::Cpu {
+            return super::cuda::Gpu::count().ok();
+        }
+        None
+    }
+
+    /// Equal for the same device, in every process.
+    pub fn uuid(&self) -> [u8; 16] {
+        either!(self, Self::Cpu => [0; 16], Self::Cuda(gpu) => gpu.uuid())
+    }
+
+    /// Fails unless this device's kernels can load, store and add atomically in `other`'s memory.
+    pub fn reach(&self, other: [u8; 16], same_process: bool) -> Result<()> {
+        either!(self, Self::Cpu => Ok(()), Self::Cuda(gpu) => gpu.reach(other, same_process))
+    }
+
+    /// [`Self::allocate`], for memory that can be exported.
+    pub fn allocate_exportable(&self, bytes: u64, location: Location) -> Result<Region> {
+        if location == Location::Gpu && !matches!(self, Self::Cpu) {
+            return self.allocate(bytes, location);
+        }
+        let segment = Segment::create(bytes as usize).map_err(|error| {
+            Error::system(format_args!("allocate {bytes} bytes of shared memory"), error)
+        })?;
+        let name = segment.name();
+        let mut region = self.adopt(segment, bytes, location, None)?;
+        region.segment = name;
+        Ok(region)
+    }
+
+    pub fn export(&self, region: &Region) -> Result<Export> {
+        #[cfg(feature = "cuda")]
+        if let (Self::Cuda(gpu), Location::Gpu) = (self, region.location) {
+            return gpu.export(region);
+        }
+        region.segment.map(Export::Segment).ok_or_else(|| {
+            Error::Invalid(
+                "other processes cannot map host memory that Outrigger did not allocate; \
+                 use `window_in`, or set the transport to ucx"
+                    .into(),
+            )
+        })
+    }
+
+    /// Maps a peer's memory. `hold` is dropped once it has been unmapped.
+    pub fn import(
+        &self,
+        export: &Export,
+        bytes: u64,
+        location: Location,
+        hold: Option<Hold>,
+    ) -> Result<Region> {
+        match export {
+            Export::Segment(name) => {
+                let segment = Segment::open(*name, bytes as usize).map_err(|error| {
+                    Error::system(format_args!("map the memory of process {}", name.pid), error)
+                })?;
+                self.adopt(segment, bytes, location, hold)
+            }
+            Export::Ipc { handle, offset } => either!(
+                self,
+                Self::Cpu => Err(Error::Unavailable("the CPU back end cannot map a GPU's memory".into())),
+                Self::Cuda(gpu) => gpu.import(handle, *offset, bytes, hold),
+            ),
+        }
+    }
+
+    fn adopt(
+        &self,
+        segment: Segment,
+        bytes: u64,
+        location: Location,
+        hold: Option<Hold>,
+    ) -> Result<Region> {
+        either!(
+            self,
+            // SAFETY: the segment is at least that long, and does not move.
+            Self::Cpu => unsafe { Region::new(segment.as_ptr() as u64, bytes, location, (segment, hold)) },
+            Self::Cuda(gpu) => gpu.pin(segment, bytes, hold),
+        )
+    }
+}

@@ -1,0 +1,187 @@
+//! Where a job meets, and the sockets that lead there. No socket here ever blocks.
+
+use crate::descriptors::keep_headroom;
+use mio::event::Source;
+use mio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use std::fmt;
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr as UnixAddr;
+
+pub(super) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+/// Stands for every interface of this host, in both address families.
+pub(super) const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Address {
+    Tcp(SocketAddr),
+    /// An abstract Unix socket: it takes no port, leaves no file, and tells who is calling.
+    Local(String),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Local(name) => write!(f, "@{name}"),
+        }
+    }
+}
+
+pub(super) enum Listener {
+    Tcp(TcpListener),
+    Local(UnixListener),
+}
+
+impl Listener {
+    pub fn bind(address: &Address) -> io::Result<Self> {
+        let mut listener = match address {
+            Address::Tcp(address) => Self::Tcp(match TcpListener::bind(*address) {
+                Err(error)
+                    if address.ip() == EVERYWHERE && error.kind() != ErrorKind::AddrInUse =>
+                {
+                    TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()).into())?
+                }
+                bound => bound?,
+            }),
+            Address::Local(name) => {
+                Self::Local(UnixListener::bind_addr(&UnixAddr::from_abstract_name(name)?)?)
+            }
+        };
+        let fd = listener.socket().as_raw_fd();
+        keep_headroom(fd);
+        // All ranks call at once, so ask for the longest backlog that the system allows.
+        // SAFETY: `listen` touches no memory, and the descriptor is open.
+        unsafe { libc::listen(fd, i32::MAX) };
+        Ok(listener)
+    }
+
+    /// A listener on a free port, and that port.
+    pub fn on_any_port(ip: IpAddr) -> io::Result<(Self, u16)> {
+        let listener = Self::bind(&Address::Tcp((ip, 0).into()))?;
+        let Self::Tcp(tcp) = &listener else { unreachable!("the address was a TCP one") };
+        let port = tcp.local_addr()?.port();
+        Ok((listener, port))
+    }
+
+    pub fn accept(&self) -> io::Result<Stream> {
+        match self {
+            Self::Tcp(listener) => Ok(Stream::tcp(listener.accept()?.0)),
+            Self::Local(listener) => Ok(Stream::Local(listener.accept()?.0)),
+        }
+    }
+
+    pub fn socket(&mut self) -> &mut dyn Socket {
+        match self {
+            Self::Tcp(listener) => listener,
+            Self::Local(listener) => listener,
+        }
+    }
+}
+
+/// What can be polled.
+pub(super) trait Socket: Source + AsRawFd {}
+
+impl<T: Source + AsRawFd> Socket for T {}
+
+pub(super) enum Stream {
+    Tcp(TcpStream),
+    Local(UnixStream),
+}
+
+impl Stream {
+    /// Starts to connect. A failure may show only at the first read.
+    pub fn connect(address: &Address) -> io::Result<Self> {
+        match address {
+            Address::Tcp(address) => Ok(Self::tcp(TcpStream::connect(*address)?)),
+            Address::Local(name) => {
+                Ok(Self::Local(UnixStream::connect_addr(&UnixAddr::from_abstract_name(name)?)?))
+            }
+        }
+    }
+
+    fn tcp(stream: TcpStream) -> Self {
+        // Only a connection that is already broken refuses this, and its first read will say so.
+        let _ = stream.set_nodelay(true);
+        Self::Tcp(stream)
+    }
+
+    pub fn socket(&mut self) -> &mut dyn Socket {
+        match self {
+            Self::Tcp(stream) => stream,
+            Self::Local(stream) => stream,
+        }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        match self {
+            Self::Tcp(stream) => stream.as_raw_fd(),
+            Self::Local(stream) => stream.as_raw_fd(),
+        }
+    }
+
+    /// The address of this end, and that of the other.
+    pub fn ends(&self) -> io::Result<(IpAddr, IpAddr)> {
+        match self {
+            Self::Tcp(stream) => Ok((
+                stream.local_addr()?.ip().to_canonical(),
+                stream.peer_addr()?.ip().to_canonical(),
+            )),
+            Self::Local(_) => Ok((LOOPBACK, LOOPBACK)),
+        }
+    }
+
+    /// TCP lets a call to a free port of this host connect to itself, and so hold that port.
+    pub fn is_its_own_peer(&self) -> bool {
+        let Self::Tcp(stream) = self else { return false };
+        matches!((stream.local_addr(), stream.peer_addr()), (Ok(near), Ok(far)) if near == far)
+    }
+
+    /// Whether the kernel says that another user holds the other end. Over TCP it cannot say.
+    pub fn is_another_users(&self) -> bool {
+        if matches!(self, Self::Tcp(_)) {
+            return false;
+        }
+        let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+        let mut length = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: `peer` has the type and length that this option writes.
+        unsafe {
+            let value = (&raw mut peer).cast();
+            libc::getsockopt(self.fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut length);
+            peer.uid != libc::geteuid()
+        }
+    }
+
+    /// Reads what has arrived, which may be nothing. The end of the stream is an error.
+    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = match self {
+            Self::Tcp(stream) => stream.read(buffer),
+            Self::Local(stream) => stream.read(buffer),
+        };
+        match read {
+            Ok(0) => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            read => read,
+        }
+    }
+
+    /// Writes as much as fits, and returns how much that was.
+    ///
+    /// Errors are left for `receive` to find, after it has read the peer's last words.
+    pub fn send(&mut self, bytes: &[u8]) -> usize {
+        let mut sent = 0;
+        while sent < bytes.len() {
+            let rest = &bytes[sent..];
+            // SAFETY: the pointer and length are those of a live slice.
+            let count = unsafe {
+                libc::send(self.fd(), rest.as_ptr().cast(), rest.len(), libc::MSG_NOSIGNAL)
+            };
+            let Ok(count @ 1..) = usize::try_from(count) else { break };
+            sent += count;
+        }
+        sent
+    }
+}

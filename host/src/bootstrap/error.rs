@@ -1,0 +1,57 @@
+//! Why a rank could not join its job.
+
+use crate::error::Error;
+use std::io;
+use std::time::Duration;
+
+/// Why a rank could not join its job.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum JoinError {
+    /// An environment variable is missing, or its value makes no sense.
+    #[error("{name}: {problem}")]
+    Variable { name: &'static str, problem: String },
+    /// The rank is not one of the job's, or the job has no ranks or too many.
+    #[error("there is no rank {rank} in a job of {size} (a job has 1 to {limit} ranks)")]
+    Rank { rank: u32, size: u32, limit: u32 },
+    /// The job reaches beyond this host, and has no secret.
+    #[error(
+        "a job that meets at {address} can be reached from other hosts, so it needs a secret: \
+         run `export OUTRIGGER_SECRET=$(openssl rand -hex 32)` once, and give every rank that value"
+    )]
+    NoSecret { address: String },
+    /// This rank and the job hold different secrets.
+    #[error(
+        "the job at {address} has another secret than this rank: \
+         give every rank the same OUTRIGGER_SECRET, and each job its own address"
+    )]
+    WrongSecret { address: String },
+    /// Nothing that belongs to the job answered in time.
+    #[error("{host} did not answer at {address} within {waited:.1?}: {cause}")]
+    Unreachable { host: String, address: String, waited: Duration, cause: String },
+    /// A rank is missing, came twice, gave up, or disagrees with the others.
+    #[error("the job cannot start: {0}")]
+    Refused(String),
+    /// Another thread called the joining off.
+    #[error("joining was cancelled")]
+    Cancelled,
+    /// The operating system refused something.
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: String },
+}
+
+impl JoinError {
+    /// The error as the user gets it.
+    pub fn public(self) -> Error {
+        match self {
+            Self::Variable { name, problem } => Error::Setting { name, problem },
+            Self::Rank { .. } => Error::Invalid(self.to_string()),
+            Self::System { .. } => Error::System(self.to_string()),
+            _ => Error::Join(self.to_string()),
+        }
+    }
+
+    /// For `map_err`: says what was being tried.
+    pub(super) fn trying(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::System { action: action.into(), cause: cause.to_string() }
+    }
+}

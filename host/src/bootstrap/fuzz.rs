@@ -1,0 +1,34 @@
+//! Every decoder of the bootstrap, fed with arbitrary bytes.
+
+use super::launcher::{Launch, Variables};
+use super::place::split_host_and_port;
+use super::unique_id::UniqueId;
+use super::wire::Frame;
+
+/// Panics if a decoder does, or accepts bytes that its encoder would not have written.
+pub fn decode_anything(bytes: &[u8]) {
+    let mut rest = bytes;
+    while let Ok(Some((frame, length))) = Frame::decode(rest) {
+        let mut again = Vec::new();
+        frame.encode(&mut again);
+        assert_eq!(again, rest.split_off(..length).expect("a frame is part of its input"));
+    }
+    if let Ok(id) = UniqueId::from_bytes(bytes) {
+        assert_eq!(id.to_bytes(), bytes);
+    }
+
+    let text = String::from_utf8_lossy(bytes);
+    if let Ok(id) = text.parse::<UniqueId>() {
+        assert_eq!(id.to_string(), text.split_whitespace().collect::<String>().to_lowercase());
+    }
+    if let Ok((host, port)) = split_host_and_port(&text) {
+        assert!(!host.is_empty() && text.contains(host) && port != Some(0));
+    }
+    // Each variable that is looked up takes the next line, so that no name has to be guessed.
+    let lines = std::cell::RefCell::new(text.lines());
+    if let Ok(Some(launch)) =
+        Launch::detect(&Variables(&|_| lines.borrow_mut().next().map(str::to_owned)))
+    {
+        assert!(launch.rank < launch.size);
+    }
+}

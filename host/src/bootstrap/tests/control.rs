@@ -1,0 +1,122 @@
+use super::*;
+use std::sync::Barrier;
+
+fn job(size: u32, silence: Duration) -> Vec<(ControlPlane, Receiver<Event>)> {
+    let mut ranks = ranks_of(&new_id(), size);
+    ranks[1].1.silence = silence;
+    join_all(&ranks).into_iter().map(listen).collect()
+}
+
+/// Stops a rank's control thread at the next event, until the returned sender is dropped.
+fn freeze(control: &ControlPlane) -> (mpsc::Sender<()>, Receiver<Event>) {
+    let ((thaw, frozen), (sender, events)) = (mpsc::channel(), mpsc::channel());
+    control.listen(move |event| {
+        let _ = frozen.recv();
+        let _ = sender.send(event);
+    });
+    (thaw, events)
+}
+
+#[test]
+fn broadcasts_arrive_once_and_in_order_while_the_relay_moves() {
+    const SIZE: u32 = 12;
+    const EACH: u32 = 40;
+    // Rank r sends (r + 1) * EACH messages and leaves; the last waits for all the others.
+    let mut ranks = job(SIZE, AGES);
+    let (last, events) = ranks.pop().unwrap();
+    thread::scope(|scope| {
+        for (rank, (control, _)) in (0..).zip(ranks) {
+            scope.spawn(move || {
+                for number in 0..(rank + 1) * EACH {
+                    control.broadcast(u32::to_le_bytes(number).repeat(500));
+                    thread::sleep(Duration::from_micros(200));
+                }
+            });
+        }
+    });
+    let (mut received, mut left) = ([0; SIZE as usize], 0);
+    while left < SIZE - 1 {
+        match events.recv_timeout(AGES).unwrap() {
+            Event::Message { from, bytes } => {
+                assert_eq!(bytes, u32::to_le_bytes(received[from as usize]).repeat(500));
+                received[from as usize] += 1;
+            }
+            Event::Left { rank } => {
+                assert_eq!(received[rank as usize], (rank + 1) * EACH);
+                left += 1;
+            }
+            lost => panic!("{lost:?}"),
+        }
+    }
+    drop(last);
+    assert_eq!(events.recv().ok(), None);
+}
+
+#[test]
+fn news_from_before_the_handler_is_kept_for_it() {
+    let mut ranks = join_all(&ranks_of(&new_id(), 2));
+    let first = ranks.remove(0).unwrap().control;
+    first.broadcast(vec![1]);
+    drop(first);
+    let (_control, events) = listen(ranks.remove(0));
+    assert_eq!(events.recv_timeout(AGES), Ok(Event::Message { from: 0, bytes: vec![1] }));
+    assert_eq!(events.recv_timeout(AGES), Ok(Event::Left { rank: 0 }));
+}
+
+#[test]
+fn a_frozen_rank_is_named_to_all_and_to_itself_and_an_idle_one_is_not() {
+    let ranks = job(4, Duration::from_secs(1));
+    thread::sleep(Duration::from_millis(1500));
+    let (thaw, own_events) = freeze(&ranks[2].0);
+    ranks[0].0.broadcast(vec![]);
+    let lost = Event::Lost { rank: 2, loss: Loss::Silent };
+    let hears = |events: &Receiver<Event>| {
+        assert!(matches!(events.recv_timeout(AGES), Ok(Event::Message { from: 0, .. })));
+        assert_eq!(events.recv_timeout(AGES).as_ref(), Ok(&lost));
+    };
+    [0, 1, 3].map(|rank| &ranks[rank].1).into_iter().for_each(hears);
+    drop(thaw);
+    hears(&own_events);
+}
+
+#[test]
+fn a_frozen_rank_does_not_keep_the_relay_from_moving() {
+    let mut ranks = job(4, Duration::from_secs(1));
+    let (thaw, _) = freeze(&ranks[3].0);
+    drop(ranks.remove(0));
+    ranks[0].0.broadcast(vec![9]);
+    let heard: Vec<_> = (0..3).map(|_| ranks[1].1.recv_timeout(AGES).unwrap()).collect();
+    drop(thaw);
+    let lost = Event::Lost { rank: 3, loss: Loss::Silent };
+    assert_eq!(heard, [Event::Left { rank: 0 }, lost, Event::Message { from: 1, bytes: vec![9] }]);
+}
+
+#[test]
+fn a_thousand_and_twenty_four_ranks_join_hear_each_other_and_leave() {
+    const SIZE: u32 = 1024;
+    let everyone_heard = Barrier::new(SIZE as usize);
+    let ranks = ranks_of(&new_id(), SIZE);
+    let heard = thread::scope(|scope| {
+        let threads: Vec<_> = (ranks.iter())
+            .map(|(place, terms)| {
+                scope.spawn(|| {
+                    let heard = join(place, terms, &|| false).map(|joined| {
+                        let cards = joined.cards.len();
+                        let (control, events) = listen(Ok(joined));
+                        control.broadcast(vec![]);
+                        let news = (0..SIZE).map_while(|_| events.recv_timeout(AGES).ok());
+                        let messages = news.filter(|news| matches!(news, Event::Message { .. }));
+                        (cards, messages.count(), control, events)
+                    });
+                    everyone_heard.wait();
+                    let (cards, messages, control, events) = heard.unwrap();
+                    drop(control);
+                    let lost = events.iter().filter(|news| !matches!(news, Event::Left { .. }));
+                    (cards, messages, lost.count())
+                })
+            })
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+    });
+    assert!(heard.iter().all(|heard| *heard == (1024, 1024, 0)));
+}

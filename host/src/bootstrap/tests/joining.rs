@@ -1,0 +1,163 @@
+use super::super::door::MAX_STRANGERS;
+use super::super::secret::{self, DENIED, Greeting, Secret};
+use super::*;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+fn launched(address: &str, rank: u32, size: u32) -> (Place, Terms) {
+    let lookup = |name: &str| match name {
+        "OUTRIGGER_RANK" => Some(rank.to_string()),
+        "OUTRIGGER_WORLD_SIZE" => Some(size.to_string()),
+        "OUTRIGGER_ADDR" => Some(address.to_owned()),
+        _ => None,
+    };
+    (Place::from_variables(&lookup).unwrap().unwrap(), terms(rank))
+}
+
+fn fresh_name() -> String {
+    format!("@outrigger-test-{:x}", u128::from_le_bytes(secret::random().unwrap()))
+}
+
+#[track_caller]
+fn assert_all_fail(ranks: &[(Place, Terms)], reason: &str) {
+    for outcome in join_all(ranks) {
+        let error = outcome.err().expect("the rank joined").to_string();
+        assert!(error.contains(reason), "{error:?} does not say {reason:?}");
+    }
+}
+
+#[test]
+fn every_rank_gets_every_card_and_one_key_that_is_new_for_each_meeting() {
+    let address = fresh_name();
+    let ranks: Vec<_> = (0..5).map(|rank| launched(&address, rank, 5)).collect();
+    let rounds: Vec<Vec<_>> = thread::scope(|scope| {
+        let threads: Vec<_> = (ranks.iter())
+            .map(|(place, terms)| {
+                scope.spawn(|| (0..20).map(|_| join(place, terms, &|| false).unwrap()).collect())
+            })
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let cards: Vec<_> = (0..5).map(|rank| terms(rank).card).collect();
+    for (round, first) in rounds[0].iter().enumerate() {
+        assert!(
+            rounds.iter().all(|rank| rank[round].cards == cards && rank[round].key == first.key)
+        );
+        assert!(rounds[0][..round].iter().all(|earlier| earlier.key != first.key));
+    }
+}
+
+#[test]
+fn ranks_that_disagree_are_named_to_all() {
+    type Change = fn(&mut Place, &mut Terms);
+    let cases: [(Change, &str); 4] = [
+        (|place, _| place.size = 3, "world size is 2 on rank 0, but 3 on rank 1"),
+        (|_, terms| terms.version = "1.1".into(), "version is 1.0 on rank 0, but 1.1 on rank 1"),
+        (|_, terms| terms.settings[0].1 = "8".into(), "signals is 64 on rank 0, but 8 on rank 1"),
+        (|_, terms| terms.settings.clear(), "signals is 64 on rank 0, but unset on rank 1"),
+    ];
+    for (change, reason) in cases {
+        let mut ranks = ranks_of(&new_id(), 2);
+        let (place, terms) = &mut ranks[1];
+        change(place, terms);
+        assert_all_fail(&ranks, reason);
+    }
+}
+
+#[test]
+fn a_duplicate_rank_is_named_to_all_even_rank_0() {
+    for (ranks, twice) in [([0, 1, 1], 1), ([0, 0, 2], 0)] {
+        let address = fresh_name();
+        let ranks = ranks.map(|rank| launched(&address, rank, 3));
+        assert_all_fail(&ranks, &format!("rank {twice} joined twice"));
+    }
+}
+
+#[test]
+fn a_missing_rank_is_named_to_all() {
+    let mut ranks = ranks_of(&new_id(), 4);
+    ranks.remove(2);
+    ranks[1].1.patience = Duration::from_secs(1);
+    assert_all_fail(&ranks, "rank 2 of 4 did not join in time");
+
+    let mut alone = launched(&fresh_name(), 1, 2);
+    alone.1.patience = Duration::from_millis(200);
+    assert_all_fail(&[alone], "rank 0 did not answer at @outrigger-test");
+}
+
+#[test]
+fn a_wrong_secret_is_turned_away_and_mentioned_to_those_who_wait() {
+    let mut ranks = ranks_of(&new_id(), 2);
+    ranks[0].1.patience = Duration::from_secs(1);
+    ranks[1].0.secret = Secret([7; 32]);
+    let errors: Vec<_> = join_all(&ranks).into_iter().map(|rank| rank.err().unwrap()).collect();
+    assert!(errors[0].to_string().contains("turned away for a wrong secret: 1"), "{}", errors[0]);
+    assert!(matches!(errors[1], JoinError::WrongSecret { .. }));
+}
+
+#[test]
+fn cancelling_one_rank_releases_those_that_wait_for_it() {
+    for quitter in [0, 1] {
+        let (address, stop) = (fresh_name(), AtomicBool::new(false));
+        let (place, terms) = launched(&address, quitter, 3);
+        thread::scope(|scope| {
+            let first = scope.spawn(|| join(&place, &terms, &|| stop.load(Ordering::Relaxed)));
+            scope.spawn(|| {
+                thread::sleep(Duration::from_secs(1));
+                stop.store(true, Ordering::Relaxed);
+            });
+            assert_all_fail(&[launched(&address, 1 - quitter, 3)], "gave up");
+            assert_eq!(first.join().unwrap().err(), Some(JoinError::Cancelled));
+        });
+    }
+}
+
+#[test]
+fn strays_neither_get_in_nor_stop_the_job_nor_pile_up() {
+    let id = new_id();
+    let connect = || {
+        let stream = TcpStream::connect(id.address).unwrap();
+        stream.set_read_timeout(Some(AGES)).unwrap();
+        stream
+    };
+    let mut silent: Vec<_> = (0..MAX_STRANGERS + 100).map(|_| connect()).collect();
+    drop(connect());
+
+    let (mut wrong, mut heard) = (connect(), Vec::new());
+    wrong.write_all(&[0x55; 64]).unwrap();
+    wrong.read_to_end(&mut heard).unwrap();
+    assert_eq!(heard[size_of::<Greeting>()..], DENIED);
+
+    let mut endless = connect();
+    assert!((0..1024).any(|_| endless.write_all(&[0xff; 1 << 20]).is_err()), "a gigabyte was read");
+
+    for oldest in &mut silent[..100] {
+        assert_eq!(oldest.read_to_end(&mut heard).unwrap(), size_of::<Greeting>());
+    }
+    assert!(join_all(&ranks_of(&id, 3)).iter().all(Result::is_ok));
+}
+
+#[test]
+fn a_rank_tells_nothing_to_another_program_and_does_not_believe_an_impostor() {
+    let impostor = [&secret::greeting(&[1; 32])[..], &[2; 32]].concat();
+    for (says, hears) in [(&b"SSH-2.0-OpenSSH_9.2\r\n"[..], 0), (&impostor, 64)] {
+        let listener = TcpListener::bind((LOOPBACK, 0)).unwrap();
+        let rank = launched(&listener.local_addr().unwrap().to_string(), 1, 2);
+        thread::scope(|scope| {
+            scope.spawn(|| assert_all_fail(&[rank], "another program listens there"));
+            let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
+            stream.write_all(says).unwrap();
+            // Hanging up on unread bytes resets the connection.
+            let _ = stream.read_to_end(&mut heard);
+            assert_eq!(heard.len(), hears);
+        });
+    }
+}
+
+#[test]
+fn rank_0_says_what_to_do_when_its_port_is_taken() {
+    let taken = TcpListener::bind((LOOPBACK, 0)).unwrap();
+    let rank = launched(&taken.local_addr().unwrap().to_string(), 0, 2);
+    assert_all_fail(&[rank], "set OUTRIGGER_ADDR to a free HOST:PORT");
+}

@@ -1,0 +1,107 @@
+use super::super::address::Address;
+use super::super::launcher::first_of_host_list;
+use super::super::place::{Holder, split_host_and_port};
+use super::*;
+
+const SECRET: &str = "OUTRIGGER_SECRET=0123456789abcdef";
+const TORCH: &str = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=10.0.0.1 MASTER_PORT=29500";
+const MPI: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 \
+    PMIX_NAMESPACE=7 OMPI_MCA_orte_hnp_uri=6.0;tcp://127.0.0.1,10.0.0.1:36343";
+const BATCH: &str = "SLURM_JOB_ID=2 SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_LOCALID=1";
+const STEP: &str = "SLURM_STEP_ID=3 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=10.0.0.[1-2]";
+
+/// The place for lists of `NAME=value`, in which a later value wins.
+fn place(lists: &[&str]) -> Result<Option<Place>, JoinError> {
+    let pairs = || lists.iter().flat_map(|list| list.split(' ')).filter_map(|p| p.split_once('='));
+    Place::from_variables(&|name| pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.into()))
+}
+
+#[test]
+fn each_launcher_gives_rank_size_local_rank_and_a_port_of_the_jobs_own() {
+    let own = "OUTRIGGER_RANK=5\r\n OUTRIGGER_WORLD_SIZE=8 OUTRIGGER_LOCAL_RANK=1";
+    let cases: [(&[&str], u16); 5] = [
+        (&[TORCH, SECRET], 22500),
+        (&[MPI, SECRET], 20055),
+        (&[BATCH, STEP, SECRET], 20205),
+        (&[BATCH, STEP, "SLURM_PROCID=0", TORCH, SECRET], 22500),
+        (&[TORCH, "RANK=0", own, "OUTRIGGER_ADDR=10.0.0.1:99", SECRET], 99),
+    ];
+    for (lists, port) in cases {
+        let place = place(lists).unwrap().unwrap();
+        assert_eq!((place.rank, place.size, place.local_rank), (5, 8, Some(1)), "{lists:?}");
+        assert_eq!(place.addresses, [Address::Tcp(([10, 0, 0, 1], port).into())], "{lists:?}");
+    }
+}
+
+#[test]
+fn a_job_on_one_host_needs_no_port_and_no_secret() {
+    let cases: [&[&str]; 5] = [
+        &[TORCH, "LOCAL_WORLD_SIZE=8"],
+        &[TORCH, "MASTER_ADDR=localhost MASTER_PORT=1"],
+        &[MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=8"],
+        &[BATCH, STEP, "SLURM_STEP_NUM_NODES=1"],
+        &[BATCH, STEP, "SLURM_STEP_NUM_NODES=1 SLURM_STEP_ID=4"],
+    ];
+    let mut names = std::collections::BTreeSet::new();
+    for lists in cases {
+        let Holder::RankZero(Address::Local(name)) = place(lists).unwrap().unwrap().holder else {
+            panic!("{lists:?} meets over TCP");
+        };
+        assert!(names.insert(name), "{lists:?} shares its socket with another job");
+    }
+}
+
+#[test]
+fn a_process_with_no_peers_is_alone() {
+    let shell = "SLURM_STEP_ID=4294967290";
+    let cases: [&[&str]; 5] =
+        [&[], &[BATCH], &[BATCH, shell], &["WORLD_SIZE=8"], &[TORCH, "RANK=0 WORLD_SIZE=1"]];
+    for lists in cases {
+        assert!(place(lists).unwrap().is_none(), "{lists:?}");
+    }
+}
+
+#[test]
+fn bad_variables_are_named() {
+    let cases: [(&[&str], &str); 11] = [
+        (&[TORCH], "export OUTRIGGER_SECRET="),
+        (&[TORCH, "LOCAL_WORLD_SIZE=8 OUTRIGGER_ADDR=10.0.0.1"], "needs a secret"),
+        (&[TORCH, "OUTRIGGER_SECRET=hunter2"], "OUTRIGGER_SECRET: the secret has 7 bytes"),
+        (&[TORCH, "OUTRIGGER_SECRET_FILE=/dev/zero"], "longer than 4096 bytes"),
+        (&[TORCH, "RANK=-1"], "RANK: \"-1\" is not a whole number"),
+        (&[TORCH, "RANK=8"], "RANK: 8 is too high: ranks count from 0, and WORLD_SIZE is 8"),
+        (&[TORCH, "WORLD_SIZE=70000"], "1 to 65536 ranks"),
+        (&[TORCH, "MASTER_ADDR="], "OUTRIGGER_ADDR: not set"),
+        (&[TORCH, "OUTRIGGER_ADDR=0.0.0.0:80"], "no rank can call 0.0.0.0"),
+        (&[TORCH, "OUTRIGGER_ADDR=a:70000"], "the port must be from 1 to 65535"),
+        (&["OUTRIGGER_RANK=0"], "OUTRIGGER_WORLD_SIZE: not set, although OUTRIGGER_RANK is"),
+    ];
+    for (lists, reason) in cases {
+        let error = place(lists).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error:?} does not say {reason:?}");
+    }
+}
+
+#[test]
+fn a_secret_in_a_file_is_the_same_secret() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    std::io::Write::write_all(&mut file, b"0123456789abcdef\r\n").unwrap();
+    let named = format!("OUTRIGGER_SECRET_FILE={}", file.path().display());
+    let secret = |setting| place(&[TORCH, setting]).unwrap().unwrap().secret;
+    assert_eq!(secret(&named), secret(SECRET));
+    assert_ne!(secret(&named), secret("OUTRIGGER_SECRET=0123456789abcdeF"));
+}
+
+#[test]
+fn host_lists_and_addresses_are_read_in_their_usual_forms() {
+    for (list, first) in
+        [("a,b", "a"), ("gpu[007-9,12],x", "gpu007"), ("r[1,3]n[2-4]-ib", "r1n2-ib")]
+    {
+        assert_eq!(first_of_host_list(list).as_deref(), Some(first));
+    }
+    assert_eq!(first_of_host_list("gpu[1-"), None);
+    assert_eq!(split_host_and_port("tcp://node1: 80"), Ok(("node1", Some(80))));
+    assert_eq!(split_host_and_port("[fd00::1]:80"), Ok(("fd00::1", Some(80))));
+    assert_eq!(split_host_and_port("[fd00::1]"), Ok(("fd00::1", None)));
+    assert_eq!(split_host_and_port("fd00::1"), Ok(("fd00::1", None)));
+}

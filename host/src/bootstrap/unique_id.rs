@@ -1,0 +1,223 @@
+//! An id that one process makes and the user passes to every rank.
+
+use super::address::{LOOPBACK, Listener};
+use super::meeting::Meeting;
+use super::secret::{self, Secret};
+use super::wire::{Reader, Writer};
+use crate::error::{Error, Result};
+use sha2::{Digest, Sha256};
+use std::ffi::CStr;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+const MAGIC: [u8; 6] = *b"ORID01";
+
+/// The meetings of ids made here, until a rank of this process takes charge of one.
+static MEETINGS: Mutex<Vec<(Secret, Meeting)>> = Mutex::new(Vec::new());
+
+/// Names one communicator-to-be: where its ranks meet, and the secret that lets them in.
+///
+/// One process makes the id and sends it to every rank, as [bytes](Self::to_bytes) or as text
+/// (`to_string` and `parse`). That process need not be a rank, but must live until all have
+/// joined. An id works once. Whoever has it can join, so keep it off command lines and out of logs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UniqueId {
+    pub(super) address: SocketAddr,
+    pub(super) secret: Secret,
+}
+
+impl UniqueId {
+    /// The length of an id in bytes. Its text has two hexadecimal digits for each.
+    pub const BYTES: usize = 64;
+
+    /// Makes an id, and starts to wait for its ranks.
+    ///
+    /// They meet on the network interface that `OUTRIGGER_INTERFACE` names; failing that, on the
+    /// first one that is up and is not a container bridge; failing that, on loopback.
+    pub fn new() -> Result<Self> {
+        const NAME: &str = "OUTRIGGER_INTERFACE";
+        let wanted = std::env::var(NAME).unwrap_or_default();
+        let ip = choose_interface(&interfaces(), wanted.trim());
+        Self::at(ip.map_err(|problem| Error::Setting { name: NAME, problem })?)
+    }
+
+    /// Makes an id whose ranks meet at `ip`, an address of this host that all of them can reach.
+    pub fn at(ip: IpAddr) -> Result<Self> {
+        if ip.is_unspecified() {
+            return Err(Error::Invalid(format!("no rank can call {ip}; name one address")));
+        }
+        let (listener, port) = Listener::on_any_port(ip)
+            .map_err(|error| Error::system(format_args!("listen at {ip}"), error))?;
+        let secret =
+            Secret(secret::random().map_err(|error| Error::system("make a secret", error))?);
+        let meeting = Meeting::open(listener, secret.clone())
+            .map_err(|error| Error::system("start a thread", error))?;
+        let mut meetings = meetings();
+        meetings.retain(|(_, meeting)| !meeting.has_ended());
+        meetings.push((secret.clone(), meeting));
+        Ok(Self { address: SocketAddr::new(ip.to_canonical(), port), secret })
+    }
+
+    /// The id as bytes, for [`from_bytes`](Self::from_bytes).
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = Vec::new();
+        Writer(&mut bytes).array(&MAGIC).address(self.address).array(&self.secret.0);
+        bytes.extend(Sha256::digest(&bytes));
+        *bytes.first_chunk().expect("the checksum fills what the fields leave")
+    }
+
+    /// The id that [`to_bytes`](Self::to_bytes) gave these bytes for.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() != Self::BYTES {
+            let problem = format!("it has {} bytes, not {}", bytes.len(), Self::BYTES);
+            return Err(not_an_id(problem));
+        }
+        let id = Reader::whole(bytes, |r| {
+            let (_magic, address, secret) = (r.array::<6>()?, r.address()?, Secret(r.array()?));
+            let _checksum = r.array::<8>()?;
+            Some(Self { address, secret })
+        });
+        id.filter(|id| id.to_bytes() == bytes)
+            .ok_or_else(|| not_an_id("its checksum is wrong".into()))
+    }
+}
+
+impl fmt::Display for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl FromStr for UniqueId {
+    type Err = Error;
+
+    /// Ignores white space, so that an id survives being wrapped or read from a file.
+    fn from_str(text: &str) -> Result<Self> {
+        let digits = text.chars().filter(|c| !c.is_whitespace()).map(|c| {
+            c.to_digit(16).ok_or_else(|| not_an_id(format!("{c:?} is not a hexadecimal digit")))
+        });
+        let digits = digits.collect::<Result<Vec<_>, _>>()?;
+        if digits.len() != 2 * Self::BYTES {
+            let problem = format!("it has {} digits, not {}", digits.len(), 2 * Self::BYTES);
+            return Err(not_an_id(problem));
+        }
+        let bytes: Vec<_> = digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect();
+        Self::from_bytes(&bytes)
+    }
+}
+
+fn not_an_id(problem: String) -> Error {
+    Error::Invalid(format!("not a unique id: {problem}"))
+}
+
+fn meetings() -> MutexGuard<'static, Vec<(Secret, Meeting)>> {
+    MEETINGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The meeting for `secret`, if this process made the id and no other rank has taken it.
+pub(super) fn take_meeting(secret: &Secret) -> Option<Meeting> {
+    let mut meetings = meetings();
+    let index = meetings.iter().position(|(other, _)| other == secret)?;
+    Some(meetings.swap_remove(index).1)
+}
+
+fn choose_interface(interfaces: &[(String, IpAddr)], wanted: &str) -> Result<IpAddr, String> {
+    const BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "cni", "lxcbr", "podman"];
+    let suits = |name: &str, ip: &IpAddr| match wanted {
+        "" => !ip.is_loopback() && !BRIDGES.iter().any(|bridge| name.starts_with(bridge)),
+        wanted => name == wanted,
+    };
+    let suitable = interfaces.iter().filter(|(name, ip)| suits(name, ip));
+    match suitable.min_by_key(|(_, ip)| ip.is_ipv6()) {
+        Some((_, ip)) => Ok(*ip),
+        None if wanted.is_empty() => Ok(LOOPBACK),
+        None => {
+            let all: Vec<_> =
+                interfaces.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
+            Err(format!("{wanted:?} is not one of the interfaces that are up: {}", all.join(", ")))
+        }
+    }
+}
+
+/// The interfaces that are up, with each address that can be called without naming a link.
+fn interfaces() -> Vec<(String, IpAddr)> {
+    let (mut found, mut list) = (Vec::new(), std::ptr::null_mut());
+    // SAFETY: `getifaddrs` returns a list whose entries, names and addresses are valid until
+    // `freeifaddrs`, and each address has the type that its family says.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return found;
+        }
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            let address = entry.ifa_addr;
+            let ip = match address.as_ref().map(|address| i32::from(address.sa_family)) {
+                _ if entry.ifa_flags & libc::IFF_RUNNING as u32 == 0 => continue,
+                Some(libc::AF_INET) => {
+                    let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
+                    IpAddr::V4(Ipv4Addr::from_bits(u32::from_be(bits)))
+                }
+                Some(libc::AF_INET6) => {
+                    IpAddr::from((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr)
+                }
+                _ => continue,
+            };
+            if !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+                found.push((CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), ip));
+            }
+        }
+        libc::freeifaddrs(list);
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> UniqueId {
+        UniqueId { address: "10.1.2.3:4567".parse().unwrap(), secret: Secret([0xab; 32]) }
+    }
+
+    #[test]
+    fn an_id_survives_as_bytes_and_as_untidy_text() {
+        let id = sample();
+        assert_eq!(UniqueId::from_bytes(&id.to_bytes()).unwrap(), id);
+        let text = id.to_string().to_uppercase();
+        assert_eq!(
+            format!(" {}\r\n{}\r\n", &text[..75], &text[75..]).parse::<UniqueId>().unwrap(),
+            id
+        );
+        assert!(!format!("{id:?}").contains("171"), "the secret shows in {id:?}");
+    }
+
+    #[test]
+    fn a_damaged_id_is_refused_with_the_reason() {
+        let text = sample().to_string();
+        let problem = |text: &str| text.parse::<UniqueId>().unwrap_err().to_string();
+        assert!(problem(&text[1..]).contains("127 digits, not 128"));
+        assert!(problem(&format!("{text}\"")).contains("'\"' is not a hexadecimal digit"));
+        for index in 0..UniqueId::BYTES {
+            let mut bytes = sample().to_bytes();
+            bytes[index] ^= 1;
+            assert!(UniqueId::from_bytes(&bytes).is_err(), "byte {index} is not checked");
+        }
+    }
+
+    #[test]
+    fn the_interface_is_the_named_one_or_the_first_real_one() {
+        let all = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "172.17.0.1"),
+            ("ib0", "fd00::2"),
+            ("eth0", "10.0.0.2"),
+        ]
+        .map(|(name, ip)| (name.to_owned(), ip.parse().unwrap()));
+        assert_eq!(choose_interface(&all, ""), Ok(all[3].1));
+        assert_eq!(choose_interface(&all, "ib0"), Ok(all[2].1));
+        assert_eq!(choose_interface(&all[..2], ""), Ok(LOOPBACK));
+        assert!(choose_interface(&all, "eth1").unwrap_err().contains("eth0 (10.0.0.2)"));
+        assert_eq!(choose_interface(&interfaces(), "lo"), Ok(LOOPBACK));
+    }
+}
