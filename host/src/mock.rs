@@ -111,7 +111,7 @@ impl MockGpu {
                 self.host_parts.push((region, address..address + bytes));
             }
             self.parts.push((slot, address..address + bytes));
-            extents.push(Extent { address, bytes, location });
+            extents.push(Extent { address, bytes, location, gone: false });
         }
         self.windows_made += 1;
         let handle = u64::from(self.windows_made) * (WINDOW_SLOT_MASK + 1) + slot as u64;

@@ -125,7 +125,7 @@ impl Inbox {
 
     fn lose(&self, rank: Rank, why: String) {
         self.change(|state| {
-            drop(state.trouble.get_or_insert_with(|| format!("rank {rank} is lost: {why}")))
+            state.trouble.get_or_insert_with(|| format!("rank {rank} is lost: {why}"));
         });
         self.verdict.adopt(Finding::new(
             Cause::PeerLost,
