@@ -10,6 +10,8 @@ mod threads;
 mod transfers;
 mod ucx;
 
+use outrigger_tests::harness::Test;
+
 fn main() {
     let areas = [
         atomics::tests(),
@@ -18,7 +20,7 @@ fn main() {
         ordering::tests(),
         ports::tests(),
         threads::tests(),
-        transfers::tests(),
+        transfers::tests().into_iter().map(Test::across_processes).collect(),
         ucx::tests(),
     ];
     outrigger_tests::harness::main(areas.into_iter().flatten())

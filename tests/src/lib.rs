@@ -11,6 +11,7 @@ extern crate std;
 pub mod harness;
 
 pub mod calls;
+pub mod cluster;
 pub mod moe;
 pub mod script;
 pub mod transfers;

@@ -3,8 +3,10 @@
 //! `OUTRIGGER_TEST_REQUIRE` lists, with commas, the needs (such as `gpu`) whose lack is a failure.
 
 pub mod capture;
+mod processes;
 mod setup;
 
+pub use processes::meet;
 pub use setup::Setup;
 
 use libtest_mimic::{Arguments, Trial};
@@ -52,17 +54,24 @@ pub struct Test {
     run: fn(&Setup) -> Result<()>,
     suits: fn(&Setup) -> bool,
     needs: Vec<Need>,
+    across_processes: bool,
 }
 
 impl Test {
     /// A test for every setup.
     pub fn new(name: &'static str, run: fn(&Setup) -> Result<()>) -> Self {
-        Self { name, run, suits: |_| true, needs: Vec::new() }
+        Self { name, run, suits: |_| true, needs: Vec::new(), across_processes: false }
     }
 
     /// Only for the setups that `suits` accepts, such as [`Setup::is_plain`].
     pub fn only(self, suits: fn(&Setup) -> bool) -> Self {
         Self { suits, ..self }
+    }
+
+    /// Also with a process for each rank. The test must take its ranks from [`Setup::job`], which
+    /// then gives each process one or none.
+    pub fn across_processes(self) -> Self {
+        Self { across_processes: true, ..self }
     }
 
     pub fn needs(mut self, need: Need) -> Self {
@@ -82,8 +91,9 @@ macro_rules! test {
 pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
     let required = env::var("OUTRIGGER_TEST_REQUIRE").unwrap_or_default();
     let (mut trials, mut reasons) = (Vec::new(), Vec::new());
-    for Test { name, run, suits, needs } in tests {
-        for setup in Setup::all().into_iter().filter(suits) {
+    for Test { name, run, suits, needs, across_processes } in tests {
+        let setups = Setup::all().into_iter().filter(|setup| across_processes || !setup.processes);
+        for setup in setups.filter(suits) {
             let name = format!("{name}::{}", setup.name);
             let lack = setup
                 .needs()
@@ -91,11 +101,15 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
                 .chain(&needs)
                 .find_map(|need| Some((need.name, (need.missing)()?)));
             trials.push(match lack {
-                None => Trial::test(name, move || {
+                None => Trial::test(name.clone(), move || {
                     // Tests that share a GPU take its multiprocessors, and block its calls, from each other.
                     static GPU_IN_USE: Mutex<()> = Mutex::new(());
                     let _alone = setup.is_cuda().then(|| GPU_IN_USE.lock());
-                    Ok(run(&setup)?)
+                    Ok(if setup.processes {
+                        processes::run(&name, || run(&setup))
+                    } else {
+                        run(&setup)
+                    }?)
                 }),
                 Some((need, why)) => {
                     let reason = format!("needs {need}: {why}");
@@ -115,8 +129,13 @@ pub fn on_all<T>(
     comms: &[Communicator],
     each: impl FnMut(&Communicator) -> Result<T>,
 ) -> Result<Vec<T>> {
-    let results = outrigger::group(|| comms.iter().map(each).collect())?;
+    let results = outrigger::group(|| {
+        let results = comms.iter().map(each).collect();
+        meet(comms);
+        results
+    })?;
     let waits: Vec<_> = comms.iter().map(Communicator::synchronize).collect();
+    meet(comms);
     waits.into_iter().collect::<Result<()>>().map(|()| results)
 }
 

@@ -1,6 +1,6 @@
 //! The configurations that tests run in.
 
-use super::{GPU, Need, UCX};
+use super::{GPU, Need, UCX, processes};
 use outrigger::device::Pod;
 use outrigger::{Backend, Builder, Communicator, Location, Mover, Result, Transport, Window};
 use std::prelude::rust_2024::*;
@@ -16,6 +16,8 @@ pub struct Setup {
     /// Where [`Self::window`] puts windows.
     pub location: Location,
     pub seed: Option<u64>,
+    /// Each rank has a process of its own.
+    pub processes: bool,
 }
 
 impl Setup {
@@ -27,6 +29,7 @@ impl Setup {
             transport: Transport::Auto,
             location: Location::Gpu,
             seed: None,
+            processes: false,
         };
         let cuda = Self { name: "cuda", backend: Backend::Cuda, ..cpu };
         let ucx = Transport::Ucx;
@@ -40,6 +43,12 @@ impl Setup {
             Self { name: "cpu_ucx_host", transport: ucx, location: Location::Host, ..cpu },
             Self { name: "cuda_ucx", transport: ucx, ..cuda },
             Self { name: "cuda_ucx_host", transport: ucx, location: Location::Host, ..cuda },
+            Self { name: "cpu_processes", processes: true, ..cpu },
+            Self { name: "cpu_processes_host", processes: true, location: Location::Host, ..cpu },
+            Self { name: "cpu_processes_ucx", processes: true, transport: ucx, ..cpu },
+            Self { name: "cuda_processes", processes: true, ..cuda },
+            Self { name: "cuda_processes_host", processes: true, location: Location::Host, ..cuda },
+            Self { name: "cuda_processes_ucx", processes: true, transport: ucx, ..cuda },
             cpu,
             cuda,
         ]
@@ -62,9 +71,14 @@ impl Setup {
         matches!(self.name, "cpu" | "cuda")
     }
 
+    /// One setup for each way in which bytes reach a peer, on either back end.
+    pub fn is_transport(&self) -> bool {
+        self.seed.is_none() && self.mover == Mover::Resident && !self.name.ends_with("ucx_host")
+    }
+
     /// `on_gpu` with the resident mover and mapped peers on a GPU, and `otherwise` where things are slower.
     pub fn scale(&self, on_gpu: usize, otherwise: usize) -> usize {
-        if self.is_cuda() && self.mover == Mover::Resident && !self.is_ucx() {
+        if self.is_cuda() && self.mover == Mover::Resident && !self.is_ucx() && !self.processes {
             on_gpu
         } else {
             otherwise
@@ -73,7 +87,8 @@ impl Setup {
 
     /// This setup's settings, for a test to add its own to.
     pub fn builder(&self) -> Builder {
-        let timeout = Duration::from_secs(if self.is_cuda() { 5 } else { 60 });
+        // Processes take turns on a GPU, for milliseconds each.
+        let timeout = Duration::from_secs(if self.is_cuda() && !self.processes { 5 } else { 60 });
         let builder =
             Communicator::builder().backend(self.backend).mover(self.mover).timeout(timeout);
         self.seed.into_iter().fold(builder.transport(self.transport), Builder::seed)
@@ -91,7 +106,8 @@ impl Setup {
         ranks: usize,
         adjust: impl FnOnce(Builder) -> Builder,
     ) -> Result<Vec<Communicator>> {
-        adjust(self.builder()).local(ranks)
+        let builder = adjust(self.builder());
+        if self.processes { processes::job(&builder, ranks) } else { builder.local(ranks) }
     }
 
     pub fn window<T: Pod>(&self, comm: &Communicator, len: usize) -> Result<Window<T>> {

@@ -7,13 +7,14 @@ fn job(size: u32, silence: Duration) -> Vec<(ControlPlane, Receiver<Event>)> {
     join_all(&ranks).into_iter().map(listen).collect()
 }
 
-/// Stops a rank's control thread at the next event, until the returned sender is dropped.
+/// Stops a rank's control thread at a broadcast of its own, until the returned sender is dropped.
 fn freeze(control: &ControlPlane) -> (mpsc::Sender<()>, Receiver<Event>) {
     let ((thaw, frozen), (sender, events)) = (mpsc::channel(), mpsc::channel());
     control.listen(move |event| {
         let _ = frozen.recv();
         let _ = sender.send(event);
     });
+    control.broadcast(vec![]);
     (thaw, events)
 }
 
@@ -68,10 +69,9 @@ fn a_frozen_rank_is_named_to_all_and_to_itself_and_an_idle_one_is_not() {
     let ranks = job(4, Duration::from_secs(1));
     thread::sleep(Duration::from_millis(1500));
     let (thaw, own_events) = freeze(&ranks[2].0);
-    ranks[0].0.broadcast(vec![]);
     let lost = Event::Lost { rank: 2, loss: Loss::Silent };
     let hears = |events: &Receiver<Event>| {
-        assert!(matches!(events.recv_timeout(AGES), Ok(Event::Message { from: 0, .. })));
+        assert!(matches!(events.recv_timeout(AGES), Ok(Event::Message { from: 2, .. })));
         assert_eq!(events.recv_timeout(AGES).as_ref(), Ok(&lost));
     };
     [0, 1, 3].map(|rank| &ranks[rank].1).into_iter().for_each(hears);
@@ -83,6 +83,7 @@ fn a_frozen_rank_is_named_to_all_and_to_itself_and_an_idle_one_is_not() {
 fn a_frozen_rank_does_not_keep_the_relay_from_moving() {
     let mut ranks = job(4, Duration::from_secs(1));
     let (thaw, _) = freeze(&ranks[3].0);
+    assert!(ranks[2].1.recv_timeout(AGES).is_ok());
     drop(ranks.remove(0));
     ranks[0].0.broadcast(vec![9]);
     let heard: Vec<_> = (0..3).map(|_| ranks[1].1.recv_timeout(AGES).unwrap()).collect();

@@ -1,0 +1,156 @@
+//! Four hosts, each a network namespace with one Ethernet link to a switch in a fifth.
+//!
+//! The namespaces have no names and no way out, and vanish with the processes that hold them.
+
+use crate::failures::{assert_ranks_outlive_rank_0, assert_survivors_name};
+use crate::processes::{Process, command, greeting, start_all};
+use outrigger::Result;
+use outrigger_tests::harness::{Need, Setup, Test, UCX};
+use outrigger_tests::test;
+use std::process::Command;
+use std::time::Duration;
+
+const HOSTS: usize = 4;
+const SECRET: (&str, &str) = ("OUTRIGGER_SECRET", "the tests' own secret");
+
+const NAMESPACES: Need = Need {
+    name: "netns",
+    missing: || {
+        let script = "ip link add switch type bridge && ip link add near type veth peer name far";
+        match Command::new("unshare").args(["--net", "sh", "-c", script]).output() {
+            Ok(output) if output.status.success() => None,
+            Ok(output) => Some(String::from_utf8_lossy(&output.stderr).trim().into()),
+            Err(error) => Some(format!("unshare: {error}")),
+        }
+    },
+};
+
+pub fn tests() -> Vec<Test> {
+    let tests = [
+        test!(ranks_are_mapped_on_their_host_and_use_ucx_beyond_it),
+        test!(a_job_that_leaves_loopback_needs_the_secret),
+        test!(the_relay_moves_to_another_host),
+        test!(survivors_name_a_host_that_is_cut_off),
+    ];
+    tests.map(|test| test.only(Setup::is_plain).needs(UCX).needs(NAMESPACES)).into()
+}
+
+struct Namespace(Process);
+
+impl Namespace {
+    fn new() -> Self {
+        let holder = Process::start(Command::new("unshare").args([
+            "--net",
+            "sh",
+            "-c",
+            "echo up; exec cat",
+        ]));
+        holder.expect("up");
+        Self(holder)
+    }
+
+    fn entry(&self) -> String {
+        format!("--net=/proc/{}/ns/net", self.0.id())
+    }
+
+    fn run(&self, script: &str) {
+        let status = Command::new("nsenter").args([&self.entry(), "sh", "-ec", script]).status();
+        assert!(status.unwrap().success(), "{script}");
+    }
+}
+
+struct Cluster {
+    switch: Namespace,
+    hosts: [Namespace; HOSTS],
+}
+
+impl Cluster {
+    fn new() -> Self {
+        let (switch, hosts) = (Namespace::new(), std::array::from_fn(|_| Namespace::new()));
+        switch.run("ip link add switch type bridge; ip link set switch up");
+        for (index, host) in hosts.iter().enumerate() {
+            let (port, pid) = (format!("port{index}"), host.0.id());
+            switch.run(&format!("ip link add {port} type veth peer name eth0 netns {pid}; ip link set {port} master switch up"));
+            host.run(&format!(
+                "ip address add 10.77.0.{}/24 dev eth0; ip link set eth0 up; ip link set lo up",
+                index + 1
+            ));
+            // UCX takes only links that are running, and the kernel may be a second late to say so.
+            host.run("for try in $(seq 100); do ip link show eth0 | grep -q 'state UP' && exit; sleep 0.1; done; exit 1");
+        }
+        Self { switch, hosts }
+    }
+
+    /// `size` ranks, spread over the hosts in blocks as `srun` would.
+    fn job(&self, setup: &Setup, size: usize, program: &str) -> Vec<Command> {
+        let each = size.div_ceil(HOSTS);
+        let rank = |rank: usize| {
+            let mut command =
+                command(setup, &["nsenter", &self.hosts[rank / each].entry()], program);
+            command
+                .envs([
+                    ("SLURM_JOB_ID", "7"),
+                    ("SLURM_STEP_ID", "0"),
+                    ("SLURM_STEP_NUM_NODES", "4"),
+                ])
+                .env("SLURM_STEP_NODELIST", "10.77.0.[1-4]")
+                .env("SLURM_STEP_NUM_TASKS", size.to_string())
+                .env("SLURM_PROCID", rank.to_string())
+                .env("SLURM_LOCALID", (rank % each).to_string())
+                // A namespace does not hide the machine's own RDMA devices.
+                .env("UCX_TLS", "tcp,self");
+            command
+        };
+        (0..size).map(rank).collect()
+    }
+
+    /// The host's link stays up, and its packets vanish.
+    fn cut_off(&self, host: usize) {
+        self.switch.run(&format!("ip link set port{host} nomaster"));
+    }
+}
+
+fn ranks_are_mapped_on_their_host_and_use_ucx_beyond_it(setup: &Setup) -> Result<()> {
+    let cluster = Cluster::new();
+    for (rank, process) in
+        start_all(cluster.job(setup, 8, "greet"), &[SECRET]).into_iter().enumerate()
+    {
+        assert_eq!(process.succeeds(), greeting(rank, 8, "ucx", rank & !1..=rank | 1));
+    }
+    Ok(())
+}
+
+fn a_job_that_leaves_loopback_needs_the_secret(setup: &Setup) -> Result<()> {
+    let cluster = Cluster::new();
+    for rank in start_all(cluster.job(setup, 2, "greet"), &[]) {
+        rank.fails_with("export OUTRIGGER_SECRET=");
+    }
+    // An impostor neither takes rank 1's place nor keeps the real one from it.
+    let job = || cluster.job(setup, 2, "greet").into_iter();
+    let first = start_all(job().take(1), &[SECRET]).remove(0);
+    let impostor = start_all(job().skip(1), &[(SECRET.0, "a guess at the secret")]).remove(0);
+    impostor.fails_with("has another secret than this rank");
+    start_all(job().skip(1), &[SECRET]).remove(0).succeeds();
+    first.succeeds();
+    Ok(())
+}
+
+fn the_relay_moves_to_another_host(setup: &Setup) -> Result<()> {
+    let cluster = Cluster::new();
+    assert_ranks_outlive_rank_0(start_all(cluster.job(setup, 3, "outlive"), &[SECRET]));
+    Ok(())
+}
+
+fn survivors_name_a_host_that_is_cut_off(setup: &Setup) -> Result<()> {
+    for victim in [2, 0] {
+        let cluster = Cluster::new();
+        let variables = [SECRET, ("OUTRIGGER_TIMEOUT", "6s"), ("OUTRIGGER_JOIN_TIMEOUT", "120s")];
+        let ranks = start_all(cluster.job(setup, HOSTS, "circulate"), &variables);
+        ranks.iter().for_each(|rank| rank.expect("running"));
+        let alone = assert_survivors_name(ranks, victim, Duration::from_secs(6), |_| {
+            cluster.cut_off(victim)
+        });
+        alone.fails_with("the peer is lost");
+    }
+    Ok(())
+}

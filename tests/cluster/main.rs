@@ -1,0 +1,20 @@
+//! Jobs of many processes and hosts: starting them, failing them, and what they leave behind.
+//!
+//! The ranks are this same program, started as `cluster --rank PROGRAM`.
+
+mod failures;
+mod hosts;
+mod processes;
+mod programs;
+mod starting;
+
+fn main() {
+    if let [_, flag, program] = &std::env::args().collect::<Vec<_>>()[..]
+        && flag == "--rank"
+    {
+        programs::run(program);
+    }
+    outrigger_tests::harness::main(
+        [starting::tests(), failures::tests(), hosts::tests()].into_iter().flatten(),
+    )
+}
