@@ -3,11 +3,19 @@
 use crate::job::{JobArgs, Queue, count};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use outrigger_kernels::moe::Shape;
 use std::fmt;
 use std::path::PathBuf;
 
 /// Larger sizes would not fit a trigger, nor two buffers of them most GPUs.
 const LARGEST: u64 = 2 << 30;
+/// Each rank has room for thousands of tokens.
+const LARGEST_TOKEN: u64 = 256 << 10;
+
+/// The sizes of `moe`'s exchange, of which the flags can change a token's.
+pub fn moe_shape(on_gpu: bool) -> Shape {
+    if on_gpu { Shape::DEEPSEEK_V3 } else { Shape::SMALL }
+}
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 #[value(rename_all = "snake_case")]
@@ -30,6 +38,8 @@ pub enum Op {
     Pingpong,
     /// Empty kernels with their movers, back to back
     Launch,
+    /// A mixture-of-experts dispatch and combine; a size is one token's [default: 14k on a GPU]
+    Moe,
 }
 
 impl fmt::Display for Op {
@@ -106,7 +116,7 @@ pub struct Args {
 
 impl Args {
     fn needs_gfd(&self) -> bool {
-        matches!(self.op, Op::PutCounter | Op::PutValue | Op::Get)
+        matches!(self.op, Op::PutCounter | Op::PutValue | Op::Get | Op::Moe)
     }
 
     pub fn queue(&self) -> Queue {
@@ -132,6 +142,10 @@ impl Args {
         ensure!(
             op != Op::Pingpong || self.ctas.is_none_or(|ctas| ctas == 1),
             "pingpong runs in one block"
+        );
+        ensure!(
+            op != Op::Moe || self.ctas.or(self.threads).is_none(),
+            "moe chooses its own blocks and threads"
         );
         for (flag, value) in [
             ("-n", self.iters.map(|iters| iters as usize)),
@@ -168,6 +182,19 @@ impl Args {
         match self.op {
             Op::Launch => Ok(vec![0]),
             Op::Push => Ok(vec![if self.queue() == Queue::Gfd { 64 } else { 16 }]),
+            Op::Moe if self.minbytes.or(self.maxbytes).is_none() => {
+                Ok(vec![2 * moe_shape(on_gpu).hidden as u64])
+            }
+            Op::Moe => {
+                ensure!(
+                    last <= LARGEST_TOKEN,
+                    "a token of {last} bytes is over the limit of 256 KiB"
+                );
+                let mut sizes: Vec<_> =
+                    sizes.map(|size| size.max(1).next_multiple_of(16)).collect();
+                sizes.dedup();
+                Ok(sizes)
+            }
             Op::AtomicAdd => only(&[8]),
             Op::PutValue => only(&[1, 2, 4, 8]),
             _ => Ok(sizes.collect()),

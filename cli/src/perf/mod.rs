@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod launch;
+mod moe;
 mod plot;
 mod push;
 mod report;
@@ -22,6 +23,7 @@ pub fn run(args: &Args) -> Result<()> {
         args.plot.as_deref().filter(|_| job.reports()).map(plot::Plot::prepare).transpose()?;
     let mut bench: Box<dyn Bench> = match args.op {
         Op::Push if args.queue() == crate::job::Queue::Trigger => Box::new(push::Push::new(&job)?),
+        Op::Moe => Box::new(moe::Moe(&job)),
         Op::Launch => Box::new(launch::Launches::new(&job)?),
         _ => Box::new(transfers::Transfers::new(&job, &sizes)?),
     };

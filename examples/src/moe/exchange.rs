@@ -109,7 +109,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Half a multiprocessor's registers at most, so that a block fits beside one of the boost's.
-    fn threads(&self) -> usize {
+    pub(super) fn threads(&self) -> usize {
         if self.comm.backend() == Backend::Cuda { 512 } else { 64 }
     }
 

@@ -65,7 +65,7 @@ pub fn sum_results(
             }
             for (weight, piece) in terms {
                 let values: [bf16; PIECE] = bytemuck::cast(piece);
-                for (sum, value) in sums.iter_mut().zip(values) {
+                for (sum, &value) in sums.iter_mut().zip(&values) {
                     *sum += weight * widen(value);
                 }
             }

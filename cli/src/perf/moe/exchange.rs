@@ -1,0 +1,1 @@
+../../../../examples/src/moe/exchange.rs
