@@ -3,6 +3,7 @@
 mod demo;
 mod doctor;
 mod new;
+mod perf_moe;
 
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
