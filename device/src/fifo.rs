@@ -1,6 +1,6 @@
 //! The raw FIFO, whose triggers go to the user's own handler on the host.
 
-use crate::arch::{Scope, fence};
+use crate::arch::Scope;
 use crate::caller::Thread;
 use crate::queue::{Lanes, trigger};
 use crate::watch::{Waiting, Watch};
@@ -36,13 +36,12 @@ impl Fifo {
             ));
         }
         let lanes = Lanes::with_key::<Thread>(self.handle.state);
-        // Pairs with the handler thread's acquire of the slot.
-        fence(Scope::System);
+
         // SAFETY: the launch holds the FIFO.
         unsafe {
             let reserve =
                 || Ok((trigger::claim(self.handle, lanes.count), trigger::replica(self.handle)));
-            trigger::push(self.handle, self.watch, lanes, message, reserve)
+            trigger::push(self.handle, self.watch, lanes, message, Scope::System, reserve)
         }
     }
 
@@ -50,10 +49,10 @@ impl Fifo {
     #[inline(always)]
     pub fn sync(self, position: u64) -> Result<(), Fault> {
         let doing = Waiting::new(Operation::Sync, None, 0);
+        let least = position.wrapping_add(1);
         // SAFETY: the launch holds the FIFO.
-        self.watch
-            .wait(doing, position.wrapping_add(1), 64, || unsafe { trigger::tail(self.handle) })
-            .map(drop)
+        let tail = || unsafe { trigger::tail(self.handle) };
+        self.watch.wait(doing, least, 64, tail).map(drop)
     }
 
     /// Whether [`Self::sync`] would return at once.

@@ -1,8 +1,8 @@
 //! Port channels: MSCCL++'s verbs, over the trigger FIFO.
 
-use crate::arch::{self, Order, Scope, fence};
+use crate::arch::{self, Order, Scope};
 use crate::caller::{Caller, Thread};
-use crate::queue::{Lanes, gfd, trigger};
+use crate::queue::{self, Lanes, gfd, trigger};
 use crate::watch::{Waiting, Watch};
 use crate::window::{Place, Span};
 use bytemuck::Pod;
@@ -225,13 +225,7 @@ impl<C: Caller> Port<C> {
             #[inline(always)]
             || {
                 let lanes = Lanes::with_key::<C>(issued | u64::from(adding));
-                // Pairs with the mover's acquire of its command, or with the proxy's of this trigger
-                // when the host itself reads or adds: the source is written before anyone copies it.
-                fence(if in_host_memory | (self.comm.release_to_system != 0) {
-                    Scope::System
-                } else {
-                    Scope::Gpu
-                });
+                let release = queue::release_scope(&self.comm, in_host_memory);
                 // The proxy keeps what a stalled peer cannot take yet. The channel's credit bounds that.
                 // SAFETY: the launch holds the communicator; the channel exists, so its counts do.
                 let reserve = || unsafe {
@@ -260,7 +254,8 @@ impl<C: Caller> Port<C> {
                 };
                 let trigger = trigger.with_concurrent(adding && lanes.index > 0);
                 // SAFETY: the launch holds the communicator.
-                unsafe { trigger::push(self.comm.fifo, watch, lanes, trigger, reserve) }.map(drop)
+                unsafe { trigger::push(self.comm.fifo, watch, lanes, trigger, release, reserve) }
+                    .map(drop)
             },
         )
     }

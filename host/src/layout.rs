@@ -65,10 +65,11 @@ impl Layout {
         Self {
             settings: settings.clone(),
             signal_bytes: 8 * u64::from(signal_words),
-            state: control.take(1, size_of::<RankState>()),
+            state: control.take(1, state::ISSUED_OFFSET as usize),
+            issued: control.take((queues + semaphores).next_multiple_of(state::COUNTS_AT_ONCE), 4),
             shadows: control.take(signal_words, 8),
             counters: control.take(contexts * settings.counters + COLLECTIVE_COUNTERS, 8),
-            issued: control.take(queues + semaphores, 4),
+
             completed: control.take(queues + semaphores, 4),
             neighbours: control.take(ranks, 4),
             gin_contexts: control.take(contexts, size_of::<GinContext>()),

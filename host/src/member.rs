@@ -100,7 +100,7 @@ fn build_seat(
     let fixed = state::Settings {
         mailbox: pinned.address,
         ring: pinned.address + layout.commands,
-        issued: handle.issued,
+
         limit: settings.timeout,
         lanes: layout.lanes(),
         rank: rank.0,

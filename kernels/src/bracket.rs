@@ -2,10 +2,10 @@
 
 use outrigger_device::internal::arch::{self, Order, Scope, fence};
 use outrigger_device::internal::{Waiting, Watch, handle_of, state_of};
-use outrigger_device::{Caller, Comm, Memory, Operation, Warp, bytemuck, grid, kernel};
+use outrigger_device::{Comm, Memory, Operation, bytemuck, grid, kernel};
 use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
-use outrigger_shared::state::{Mailbox, RankState};
+use outrigger_shared::state::{COUNTS_AT_ONCE, ISSUED_OFFSET, Mailbox, RankState};
 
 /// How long [`detect_overlap`] looks for the mover.
 pub const OVERLAP_NANOS: u64 = 1_000_000_000;
@@ -36,41 +36,44 @@ pub unsafe fn gate(comm: Comm, seats: Seats, blocks: u32) {
 #[kernel]
 pub unsafe fn finish(_: Comm, seats: Seats, counted: u32) {
     let state = seats.state(arch::block());
-    // SAFETY: the launch holds its seats' states, and so their mailboxes and lanes, whose array
-    // is padded with zeros to 16 bytes.
+    // SAFETY: the launch holds its seats' states, and so their mailboxes and counts.
     unsafe {
-        let (watch, mailbox) = (
-            Watch::new(
-                state,
-                bytemuck::cast(arch::read_8(field!(state, RankState, settings.0.limit))),
-            ),
-            arch::read_8(field!(state, RankState, settings.0.mailbox)),
-        );
-        let (lanes, counts) = (
-            arch::read_4(field!(state, RankState, settings.0.lanes)),
-            arch::read_8(field!(state, RankState, settings.0.issued)),
-        );
+        // Each launch waits for this kernel, so all that it needs is read in one trip to memory.
+        let four_counts =
+            |index: u32| arch::stream_read_16(state + ISSUED_OFFSET + 16 * u64::from(index));
+        let read_settled = || {
+            arch::load_u32(field!(state, RankState, settled), Order::Relaxed, Scope::System).into()
+        };
+        let (mut counts, mut settled) = (four_counts(arch::lane()), Some(read_settled()));
+        let lanes = arch::read_4(field!(state, RankState, settings.0.lanes));
+        let mailbox = arch::read_8(field!(state, RankState, settings.0.mailbox));
+        let limit = bytemuck::cast(arch::read_8(field!(state, RankState, settings.0.limit)));
         let launches = arch::read_8(field!(state, RankState, launches)) + u64::from(counted);
-        let mut issued = 0u32;
-        for four in Warp.share(lanes.div_ceil(4) as usize) {
-            for two in arch::stream_read_16(counts + 16 * four as u64) {
-                issued = issued.wrapping_add(two as u32).wrapping_add((two >> 32) as u32);
+        let stalls = arch::load_u64(field!(state, RankState, stalls), Order::Relaxed, Scope::Gpu);
+        let watch = Watch::new(state, limit);
+        let healthy = watch.check();
+        let (mut issued, mut next) = (0u32, COUNTS_AT_ONCE);
+        loop {
+            issued = counts.iter().fold(issued, |sum, &two| {
+                sum.wrapping_add(two as u32).wrapping_add((two >> 32) as u32)
+            });
+            if next >= lanes {
+                break;
             }
+            (counts, next) = (four_counts(next / 4 + arch::lane()), next + COUNTS_AT_ONCE);
         }
-        let issued = Warp.sum(issued);
+        let issued = arch::warp_sum(u32::MAX, issued);
         if arch::thread() != 0 {
             return;
         }
-        let settled = || {
-            arch::load_u32(field!(state, RankState, settled), Order::Acquire, Scope::System).into()
-        };
-        let drained =
-            watch.wait(Waiting::new(Operation::Drain, None, 0), issued.into(), 32, settled);
+        let poll = || settled.take().unwrap_or_else(read_settled);
+        let drained = watch.wait(Waiting::new(Operation::Drain, None, 0), issued.into(), 32, poll);
         arch::add_u64(field!(state, RankState, stops), 1, Scope::Gpu);
-        arch::write_8(field!(state, RankState, launches), launches);
-        let stalls = arch::load_u64(field!(state, RankState, stalls), Order::Relaxed, Scope::Gpu);
-        let fault = watch.check().and(drained).map_or_else(|fault| fault.to_bits(), |_| 0);
+        // Pairs with the mover's fence before it settles, and with the host's acquire of the outcome.
+        fence(Scope::Block);
+        let fault = healthy.and(drained).map_or_else(|fault| fault.to_bits(), |_| 0);
         arch::store_u64(field!(mailbox, Mailbox, stalls), stalls, Scope::System);
+        arch::write_8(field!(state, RankState, launches), launches);
         arch::store_pair(field!(mailbox, Mailbox, outcome), [fault, launches]);
     }
 }

@@ -293,6 +293,25 @@ pub fn put_counter(
     gin.by(Block).reset_counter(FREED)
 }
 
+/// Takes turns. `receive` learns whether its round is the last.
+#[inline(always)]
+fn rally(
+    run: Run,
+    serves: bool,
+    send: impl Fn() -> Result<(), Fault>,
+    receive: impl Fn(bool) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    for round in 0..run.iterations + u64::from(!serves) {
+        if serves || round > 0 {
+            send()?;
+        }
+        if round < run.iterations {
+            receive(round + 1 == run.iterations)?;
+        }
+    }
+    Ok(())
+}
+
 /// Puts with a signal back and forth; the lower rank starts. With [`option::EACH_TIME`], the block
 /// compares and clears every round's bytes as soon as their signal shows, except the last's.
 #[kernel]
@@ -307,25 +326,36 @@ pub fn ping_pong(
     let (port, gin, by_gfd) = (comm.port(run.peer, 0), comm.gin(0), run.has(option::BY_GFD));
     let (payload, serves, checked) =
         (from.span(0, run.bytes as usize), comm.rank() <= run.peer, run.has(option::EACH_TIME));
+    let by_gin = gin.put(run.peer, to.at(0), payload).signal(ARRIVED);
     timed(times, || {
-        for turn in 0..if grid::thread() == 0 || checked { 2 * run.iterations } else { 0 } {
-            let sending = (turn % 2 == 0) == serves;
-            match (grid::thread(), sending, by_gfd) {
-                (0, true, false) => port.put_with_signal(to.at(0), payload)?,
-                (0, true, true) => gin.put(run.peer, to.at(0), payload).signal(ARRIVED).post()?,
-                (0, false, false) => port.wait()?,
-                (0, false, true) => gin.wait_next(ARRIVED, 1)?,
-                _ => {}
+        // The timed form has loops of its own, so that nothing comes between a signal and the reply.
+        match (checked, by_gfd) {
+            (false, _) if grid::thread() != 0 => {}
+            (false, false) => {
+                rally(run, serves, || port.put_with_signal(to.at(0), payload), |_| port.wait())?
             }
-            if checked && !sending && turn + 2 < 2 * run.iterations {
-                Block.sync();
-                for at in Block.share(run.bytes as usize) {
-                    if to.get(at) != (pattern(run.peer, at as u64 / 8) >> (at % 8 * 8)) as u8 {
-                        wrong.atomic_add(0, 1);
+            (false, true) => rally(run, serves, || by_gin.post(), |_| gin.wait_next(ARRIVED, 1))?,
+            (true, _) => {
+                let send = || match (grid::thread(), by_gfd) {
+                    (0, false) => port.put_with_signal(to.at(0), payload),
+                    (0, true) => by_gin.post(),
+                    _ => Ok(()),
+                };
+                rally(run, serves, send, |last| {
+                    if by_gfd {
+                        gin.by(Block).wait_next(ARRIVED, 1)
+                    } else {
+                        port.by(Block).wait()
+                    }?;
+                    for at in Block.share(if last { 0 } else { run.bytes as usize }) {
+                        if to.get(at) != (pattern(run.peer, at as u64 / 8) >> (at % 8 * 8)) as u8 {
+                            wrong.atomic_add(0, 1);
+                        }
+                        to.set(at, 0);
                     }
-                    to.set(at, 0);
-                }
-                Block.sync();
+                    Block.sync();
+                    Ok(())
+                })?;
             }
         }
         Ok(())

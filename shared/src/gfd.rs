@@ -150,15 +150,15 @@ impl Gfd {
         w[0] & w[1] & w[2] & w[3] & w[4] & w[5] & w[6] & w[7] & 1 != 0
     }
 
-    /// Whether this is complete, and differs from `other`, a complete put, at most in its
-    /// [`Self::measures`].
+    /// Whether this is complete, and differs from `other`, which is complete too, at most in
+    /// its [`Self::measures`] or its [`Self::value`].
     #[doc(hidden)]
     #[inline(always)]
     pub const fn resembles(&self, other: &Self) -> bool {
         let (a, b) = (&self.0, &other.0);
-        let flags_and_op = (a[0] ^ b[0]) & !SIZE.put(u64::MAX) | !(a[1] & a[3]) & 1;
-        flags_and_op | (a[2] ^ b[2]) | (a[4] ^ b[4]) | (a[5] ^ b[5]) | (a[6] ^ b[6]) | (a[7] ^ b[7])
-            == 0
+        let flags_and_op = (a[0] ^ b[0]) & !SIZE.put(u64::MAX) | !(a[1] & a[2] & a[3]) & 1;
+        let source = if OP.get(b[0]) & INLINE == 0 { a[2] ^ b[2] } else { 0 };
+        flags_and_op | source | (a[4] ^ b[4]) | (a[5] ^ b[5]) | (a[6] ^ b[6]) | (a[7] ^ b[7]) == 0
     }
 
     /// The source offset, destination offset and size, if this is a put.
@@ -166,6 +166,13 @@ impl Gfd {
     #[inline(always)]
     pub const fn measures(&self) -> [u64; 3] {
         [WHOLE.get(self.0[1]), WHOLE.get(self.0[3]), SIZE.get(self.0[0])]
+    }
+
+    /// All 64 bits of the inline value or operand, if this has one.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn value(&self) -> u64 {
+        INLINE_LOW.get(self.0[1]) | INLINE_HIGH.get(self.0[2]) << 48
     }
 
     /// Unpacks the fields, ignoring the bits in which NCCL leaves garbage.
@@ -176,7 +183,7 @@ impl Gfd {
         let extension = if op & EXTENDED == 0 { 0 } else { w[7] };
         let from = Place::new(WHOLE.get(w[2]), WHOLE.get(w[1]));
         let to = Place::new(WHOLE.get(w[4]), WHOLE.get(w[3]));
-        let value = INLINE_LOW.get(w[1]) | INLINE_HIGH.get(w[2]) << 48;
+        let value = self.value();
         const PUT_INLINE: u64 = PUT | INLINE;
         let action = match (op & PUT_INLINE, KIND.get(extension), size) {
             (PUT, 0, 0) if from.window | to.window == 0 => Action::None,

@@ -109,7 +109,11 @@ impl Seats {
         macro_rules! select {
             ($($seat:literal)*) => { 0 $(| if index == $seat { self.states[$seat] } else { 0 })* };
         }
-        select!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31)
+        // Most launches have one seat, and each line of parameters is a cache miss.
+        if index == 0 {
+            return self.states[0];
+        }
+        select!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31)
     }
 }
 

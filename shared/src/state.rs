@@ -20,6 +20,11 @@ pub const BATCH: usize = 1024;
 /// The most resident mover blocks for one rank.
 pub const MOST_MOVER_BLOCKS: usize = 32;
 
+/// Where each lane's count of descriptors issued lies, from the start of the [`RankState`].
+pub const ISSUED_OFFSET: u64 = size_of::<RankState>() as u64;
+/// Those counts are padded with zeros to a multiple of this many, which one warp reads at once.
+pub const COUNTS_AT_ONCE: u32 = 128;
+
 /// A value alone on a cache line of the GPU, which is two of the host's.
 #[repr(C, align(128))]
 pub struct Line<T>(pub T);
@@ -43,8 +48,7 @@ pub struct Settings {
     pub mailbox: u64,
     /// The address of the mover's ring.
     pub ring: u64,
-    /// The address of each lane's count of descriptors issued.
-    pub issued: u64,
+
     /// The bound on waits.
     pub limit: Limit,
     /// How many lanes there are.

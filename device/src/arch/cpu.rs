@@ -90,6 +90,12 @@ pub unsafe fn load_pair(address: u64) -> [u64; 2] {
 }
 
 #[inline]
+pub unsafe fn peek_pair(address: u64) -> [u64; 2] {
+    // SAFETY: the caller vouches for the address.
+    unsafe { load_pair(address) }
+}
+
+#[inline]
 pub unsafe fn store_pair(address: u64, [first, second]: [u64; 2]) {
     sim::count_write();
     // SAFETY: the caller vouches for the address.
@@ -199,11 +205,6 @@ pub fn lane() -> u32 {
 pub fn nanos() -> u64 {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     START.elapsed().as_nanos() as u64
-}
-
-#[inline]
-pub fn cycles() -> Option<u32> {
-    None
 }
 
 #[inline]

@@ -144,6 +144,8 @@ macro_rules! pair_loads {
 }
 
 pair_loads! {
+    /// [`load_pair`] without the acquire.
+peek_pair "ld.relaxed.sys.global.v2.u64";
     read_16 "ld.v2.u64";
     /// Global memory only, and past the first-level cache.
     stream_read_16 "ld.global.cg.v2.u64";
@@ -207,15 +209,6 @@ pub fn nanos() -> u64 {
     // SAFETY: reads a register.
     unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) time, options(nomem, nostack)) };
     time
-}
-
-/// The multiprocessor's clock, or `None` where pacing by it would make no sense.
-#[inline(always)]
-pub fn cycles() -> Option<u32> {
-    let time;
-    // SAFETY: reads a register.
-    unsafe { asm!("mov.u32 {}, %clock;", out(reg32) time, options(nomem, nostack)) };
-    Some(time)
 }
 
 /// Goes in every polling loop. `long`: the wait has gone on for so long that a nap costs nothing.

@@ -2,10 +2,10 @@
 
 use super::signals::{Counter, Signal};
 use super::{Gin, Sharing};
-use crate::arch::{Scope, fence};
+use crate::arch::Scope;
 use crate::caller::Caller;
 use crate::memory::{Memory, to_word};
-use crate::queue::{Lanes, gfd};
+use crate::queue::{self, Lanes, gfd};
 use crate::team::Team;
 use crate::window::{Place, Span};
 use bytemuck::Pod;
@@ -227,11 +227,7 @@ impl<C: Caller> Post<C> {
                     scratch.set(0, gfd);
                     gfd = scratch.get(0);
                 }
-                let needed = if self.in_host_memory | (gin.comm.release_to_system != 0) {
-                    Scope::System
-                } else {
-                    Scope::Gpu
-                };
+                let needed = queue::release_scope(&gin.comm, self.in_host_memory);
                 let release = if self.released < needed { needed } else { Scope::Thread };
                 let sharing = if gin.sharing == Sharing::Block { Scope::Block } else { Scope::Gpu };
                 let ordered = self.signal.is_some() | (self.operation == Operation::AtomicAdd);
@@ -240,9 +236,6 @@ impl<C: Caller> Post<C> {
                     | u64::from(self.check_credit) << 4
                     | u64::from(ordered) << 5;
                 let lanes = Lanes::with_key::<C>(queue.issued << 8 | manner);
-                // Pairs with the mover's acquire of its command, or with the proxy's of this slot when
-                // the host itself reads or adds: the source is written before anyone copies it.
-                fence(release);
                 let credit =
                     self.check_credit.then(|| gin.doing(Operation::WaitCredit, Some(self.peer), 0));
                 // SAFETY: every caller has checked that the context and the peer exist.
@@ -253,6 +246,7 @@ impl<C: Caller> Post<C> {
                         lanes,
                         gfd.with_concurrent(ordered && lanes.index > 0),
                         sharing,
+                        release,
                         credit,
                     )
                 }

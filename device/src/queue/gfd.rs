@@ -1,7 +1,7 @@
 //! The producers' end of one peer's GFD queue.
 
 use super::Lanes;
-use crate::arch::{self, Order, Scope};
+use crate::arch::{self, Order, Scope, fence};
 use crate::watch::{Waiting, Watch};
 use outrigger_shared::{Fault, Gfd};
 
@@ -46,7 +46,7 @@ pub(crate) unsafe fn flush(
 }
 
 /// Claims an index for each lane at `sharing` scope, waits for credit unless `credit` is `None`,
-/// and writes the descriptors. The caller has fenced.
+/// and writes the descriptors. Earlier writes are released at `release` scope.
 ///
 /// # Safety
 /// `queue` must be live.
@@ -57,6 +57,7 @@ pub(crate) unsafe fn post_gfd(
     lanes: Lanes,
     gfd: Gfd,
     sharing: Scope,
+    release: Scope,
     credit: Option<Waiting>,
 ) -> Result<(), Fault> {
     let (first, mut done) = lanes.lead(
@@ -74,6 +75,8 @@ pub(crate) unsafe fn post_gfd(
             healthy.map(|()| (first.into(), done.into()))
         },
     )?;
+    // Pairs with the mover's acquire of its command or, at system scope, with the proxy's of the slot.
+    fence(release);
     let (first, mut written) = (first as u32, 0);
     loop {
         // With fewer credits than lanes, the early descriptors must go out to earn the later ones theirs.

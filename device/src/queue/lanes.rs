@@ -22,8 +22,7 @@ impl Lanes {
             return Self { mask: 0, index: 0, count: 1 };
         }
         let mask = arch::matching(here, key);
-        // One lane may store another's descriptor, so its fence must cover that lane's writes.
-        arch::order_lanes(mask);
+
         Self {
             mask,
             index: (mask & ((1 << arch::lane()) - 1)).count_ones(),
@@ -42,7 +41,8 @@ impl Lanes {
         )
     }
 
-    /// Runs `work` on the first lane, and gives all of them its result and what it acquired.
+    /// Runs `work` on the first lane, and gives all of them its result. It also orders memory
+    /// between them, so that each may store what another has written, or into room that the first found.
     #[inline(always)]
     pub fn lead(
         self,

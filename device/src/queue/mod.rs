@@ -5,3 +5,13 @@ mod lanes;
 pub(crate) mod trigger;
 
 pub(crate) use lanes::Lanes;
+
+use crate::arch::Scope;
+use outrigger_shared::handle::CommHandle;
+
+/// The scope at which a source must be released. The rank's own resident mover is on this GPU; but
+/// the host may read or add to host memory, and the driver's copies run wherever it likes.
+#[inline(always)]
+pub(crate) fn release_scope(comm: &CommHandle, in_host_memory: bool) -> Scope {
+    if in_host_memory | (comm.release_to_system != 0) { Scope::System } else { Scope::Gpu }
+}

@@ -16,7 +16,7 @@ pub(crate) unsafe fn claim(fifo: FifoHandle, count: u32) -> u64 {
 
 /// Waits for room for each lane's `trigger`, publishes it, and returns its position.
 ///
-/// The caller has fenced. `reserve` runs on one lane, and returns a [`claim`] for all of them and
+/// Earlier writes are released at `release` scope. `reserve` runs on one lane, and returns a [`claim`] for all of them and
 /// the [`replica`], which it may read at whatever point costs it no time.
 ///
 /// # Safety
@@ -27,9 +27,13 @@ pub(crate) unsafe fn push(
     watch: Watch,
     lanes: Lanes,
     trigger: ProxyTrigger,
+    release: Scope,
     reserve: impl FnOnce() -> Result<(u64, u64), Fault>,
 ) -> Result<u64, Fault> {
     let (first, mut tail) = lanes.lead(reserve)?;
+    // Pairs with the mover's acquire of its command or, at system scope, with the host's of the slot.
+    // After the claim, it finds the thread's last push already out of the way.
+    fence(release);
     let position = first + u64::from(lanes.index);
     // With fewer free slots than lanes, each lane publishes as soon as its own slot is free:
     // the host cannot free the later slots before it has popped the earlier ones.

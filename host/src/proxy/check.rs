@@ -121,16 +121,29 @@ pub(super) struct Precedent {
 }
 
 impl Precedent {
+    /// `None` for an action that names no window.
     #[inline(always)]
-    pub fn of(windows: &Windows, peer: Rank, from: Place, to: Place) -> Option<Self> {
-        let ((from, ..), (_, to, _)) =
-            (find::<false>(windows, from, peer).ok()?, find::<false>(windows, to, peer).ok()?);
-        Some(Self { from: *from, to: *to })
+    pub fn of(windows: &Windows, peer: Rank, action: Action) -> Option<Self> {
+        let own = |place| find::<false>(windows, place, peer).ok().map(|(own, ..)| *own);
+        let theirs = |place| find::<false>(windows, place, peer).ok().map(|(_, part, _)| *part);
+        let (from, to) = match action {
+            Action::None => return None,
+            Action::Put { from, to, .. } => (own(from)?, theirs(to)?),
+            Action::Get { from, to, .. } => (theirs(from)?, own(to)?),
+            Action::Inline { to, .. } | Action::Add { to, .. } => (Extent::default(), theirs(to)?),
+        };
+        Some(Self { from, to })
+    }
+
+    #[inline(always)]
+    pub fn store(&self, to: u64, value: u64, bytes: u64) -> Option<Command> {
+        let fine = (1..=8).contains(&bytes) && to + bytes <= self.to.bytes;
+        fine.then(|| Command::store(self.to.address + to, value, bytes))
     }
 
     /// Offsets have at most 63 bits, so no sum here overflows.
     #[inline(always)]
-    pub fn put(&self, [from, to, bytes]: [u64; 3]) -> Option<Command> {
+    pub fn copy(&self, [from, to, bytes]: [u64; 3]) -> Option<Command> {
         let fine = bytes.wrapping_sub(1) < MOST_BYTES
             && from + bytes <= self.from.bytes
             && to + bytes <= self.to.bytes;

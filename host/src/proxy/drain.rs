@@ -34,21 +34,21 @@ fn trigger_run(
     (count, total)
 }
 
-/// As [`trigger_run`], for puts by GFD.
+/// As [`trigger_run`], for GFDs.
 #[inline(never)]
 fn gfd_run(
     consumer: &mut GfdConsumer,
     ring: &mut CommandWriter,
     most: u32,
     like: &Gfd,
-    precedent: Precedent,
+    command: impl Fn(&Gfd) -> Option<Command>,
 ) -> (u32, u64) {
     let (mut queue, mut total) = (*consumer, 0);
     let count = ring.extend(most, || {
-        let measures = Some(queue.peek()).filter(|gfd| gfd.resembles(like))?.measures();
-        let command = precedent.put(measures)?;
+        let gfd = queue.peek();
+        let command = if gfd.resembles(like) { command(&gfd)? } else { return None };
         queue.advance();
-        total += measures[2];
+        total += gfd.measures()[2];
         Some(command)
     });
     *consumer = queue;
@@ -91,25 +91,19 @@ impl Proxy {
             })?;
             router.route(index, &request)?;
             let in_run = direct && triggers.peek().is_some_and(|next| next.resembles(trigger));
-            let (count, bytes) = match fields.action {
-                Action::Put { from, to, .. }
-                    if in_run && let Some(precedent) = Precedent::of(windows, peer, from, to) =>
-                {
-                    let put = move |next: ProxyTrigger| {
-                        Some((precedent.put(next.measures())?, next.measures()[2]))
-                    };
-                    trigger_run(triggers, &mut router.local.ring, left - 1, trigger, put)
+            let precedent = if in_run { Precedent::of(windows, peer, fields.action) } else { None };
+            let (count, bytes) = match (fields.action, precedent) {
+                (Action::Put { .. }, Some(known)) => {
+                    trigger_run(triggers, &mut router.local.ring, left - 1, trigger, move |next| {
+                        Some((known.copy(next.measures())?, next.measures()[2]))
+                    })
                 }
-                Action::Add { to, .. }
-                    if in_run
-                        && fields.concurrent
-                        && let Some(precedent) = Precedent::of(windows, peer, to, to)
-                        && router.local.open_wave(index) =>
+                (Action::Add { .. }, Some(known))
+                    if fields.concurrent && router.local.open_wave(index) =>
                 {
-                    let add = move |next: ProxyTrigger| {
-                        Some((precedent.add(next.measures()[1], next.fst)?, 8))
-                    };
-                    trigger_run(triggers, &mut router.local.ring, left - 1, trigger, add)
+                    trigger_run(triggers, &mut router.local.ring, left - 1, trigger, move |next| {
+                        Some((known.add(next.measures()[1], next.fst)?, 8))
+                    })
                 }
                 _ => (0, 0),
             };
@@ -145,13 +139,29 @@ impl Proxy {
             let request = check::gfd(windows, lane, fields)
                 .map_err(|refusal| check::explain(refusal, windows, rank, peer, fields.action))?;
             router.route(index, &request)?;
-            let (count, bytes) = match fields.action {
-                Action::Put { from, to, .. }
-                    if direct && let Some(precedent) = Precedent::of(windows, peer, from, to) =>
-                {
-                    gfd_run(queue, &mut router.local.ring, left - 1, &gfd, precedent)
+            let in_run = direct && queue.peek().resembles(&gfd);
+            let precedent = if in_run { Precedent::of(windows, peer, fields.action) } else { None };
+            // An add's own signal must follow it, which leaves no run of adds.
+            let lone_add = fields.concurrent && fields.signal.is_none() && fields.counter.is_none();
+            let (count, bytes) = match (fields.action, precedent) {
+                (Action::None, _) if in_run => signal_run(queue, left - 1, &gfd),
+                (Action::Put { .. } | Action::Get { .. }, Some(known)) => {
+                    gfd_run(queue, &mut router.local.ring, left - 1, &gfd, move |next| {
+                        known.copy(next.measures())
+                    })
                 }
-                Action::None if direct => signal_run(queue, left - 1, &gfd),
+                (Action::Inline { .. }, Some(known)) => {
+                    gfd_run(queue, &mut router.local.ring, left - 1, &gfd, move |next| {
+                        known.store(next.measures()[1], next.value(), next.measures()[2])
+                    })
+                }
+                (Action::Add { .. }, Some(known)) if lone_add && router.local.open_wave(index) => {
+                    gfd_run(queue, &mut router.local.ring, left - 1, &gfd, move |next| {
+                        known
+                            .add(next.measures()[1], next.value())
+                            .filter(|_| next.measures()[2] == 8)
+                    })
+                }
                 _ => (0, 0),
             };
             router.repeated(index, &request, count);

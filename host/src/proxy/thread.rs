@@ -2,6 +2,7 @@
 
 use super::Proxy;
 use crate::backoff::Backoff;
+use outrigger_shared::state::Line;
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -30,7 +31,8 @@ impl Errands {
 }
 
 pub(crate) struct SharedProxy {
-    proxy: Mutex<Proxy>,
+    /// On lines of its own, which every step writes.
+    proxy: Line<Mutex<Proxy>>,
     /// Threads that want the lock, or that step the proxy themselves and want its thread to keep out.
     claims: AtomicUsize,
     nudged: AtomicBool,
@@ -52,7 +54,7 @@ impl SharedProxy {
     pub fn new(proxy: Proxy) -> Self {
         let (claims, nudged, quit) = Default::default();
         Self {
-            proxy: Mutex::new(proxy),
+            proxy: Line(Mutex::new(proxy)),
             claims,
             nudged,
             quit,
@@ -68,26 +70,30 @@ impl SharedProxy {
 
     pub fn lock(&self) -> MutexGuard<'_, Proxy> {
         let _claim = self.claim();
-        self.proxy.lock()
+        self.proxy.0.lock()
     }
 
     /// Steps the proxy on the calling thread, unless another is doing so.
     pub fn try_step(&self) -> bool {
-        self.proxy.try_lock().is_none_or(|mut proxy| proxy.step(true))
+        self.proxy.0.try_lock().is_none_or(|mut proxy| proxy.step(true))
     }
 
     /// Says that work is about to come.
     pub fn nudge(&self) {
-        self.nudged.store(true, Relaxed);
-        self.thread.get().map(Thread::unpark);
+        if !self.nudged.load(Relaxed) {
+            self.nudged.store(true, Relaxed);
+            self.thread.get().map(Thread::unpark);
+        }
     }
 
     /// Ends [`Self::run`], and the helper thread.
     pub fn quit(&self) {
         // Pairs with the acquire in `has_quit`.
         self.quit.store(true, Release);
-        self.errands.helper.get().map(Thread::unpark);
-        self.nudge();
+        [&self.errands.helper, &self.thread]
+            .into_iter()
+            .filter_map(OnceLock::get)
+            .for_each(Thread::unpark);
     }
 
     pub fn has_quit(&self) -> bool {
@@ -99,8 +105,9 @@ impl SharedProxy {
         self.thread.get_or_init(thread::current);
         let (mut backoff, mut last_boost) = (Backoff::new(eager), 0);
         while !self.has_quit() {
-            let mut busy = self.nudged.load(Relaxed) && self.nudged.swap(false, Relaxed);
-            let mut proxy = (self.claims.load(Relaxed) == 0).then(|| self.proxy.lock());
+            // A nudge is taken only when it matters, so that a stream of launches writes it once.
+            let mut busy = backoff.is_drowsy() && self.nudged.swap(false, Relaxed);
+            let mut proxy = (self.claims.load(Relaxed) == 0).then(|| self.proxy.0.lock());
             for step in 0..if backoff.is_spinning() { STEPS_PER_LOCK } else { 1 } {
                 let Some(proxy) = proxy.as_mut().filter(|_| self.claims.load(Relaxed) == 0) else {
                     break;

@@ -1,6 +1,6 @@
 //! The ring from the proxy to its mover.
 
-use super::{Mailbox, PREFETCH_BYTES, prefetch_to_write};
+use super::{Mailbox, WRITE_AHEAD_BYTES, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ fn slot(slots: u64, position: u64) -> u64 {
 #[inline(always)]
 unsafe fn store(slot: u64, lap: u64, Command([first, second]): Command) {
     // The mover's reads take lines away, and stores that miss queue up behind each other.
-    prefetch_to_write(slot + PREFETCH_BYTES);
+    prefetch_to_write(slot + WRITE_AHEAD_BYTES);
     // Each word carries the lap, so their order is free. Pairs with the mover's acquire.
     // SAFETY: the caller vouches for the slot.
     unsafe {

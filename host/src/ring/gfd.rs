@@ -1,6 +1,6 @@
 //! The consumer's end of one GFD queue. Credit goes back through the mover, not from here.
 
-use super::{PREFETCH_BYTES, prefetch_to_write};
+use super::{WRITE_AHEAD_BYTES, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::Gfd;
 
@@ -40,10 +40,11 @@ impl GfdConsumer {
     /// A copy of the next slot, of which some words may not have come yet.
     #[inline(always)]
     pub fn peek(&self) -> Gfd {
+        let slot = self.slot();
         // Pairs with the producer's fence before its stores.
         // SAFETY: the slot is in the ring.
         Gfd(std::array::from_fn(|word| {
-            unsafe { at_u64(self.slot() + 8 * word as u64) }.load(Ordering::Acquire)
+            unsafe { at_u64(slot + 8 * word as u64) }.load(Ordering::Acquire)
         }))
     }
 
@@ -52,7 +53,7 @@ impl GfdConsumer {
     #[inline(always)]
     pub fn advance(&mut self) {
         let slot = self.slot();
-        prefetch_to_write(slot + 2 * PREFETCH_BYTES);
+        prefetch_to_write(slot + 2 * WRITE_AHEAD_BYTES);
         // SAFETY: the slot is in the ring.
         (0..8).for_each(|word| unsafe { at_u64(slot + 8 * word) }.store(0, Ordering::Relaxed));
         self.next = self.next.wrapping_add(1);

@@ -11,14 +11,16 @@ pub(crate) use mailbox::Mailbox;
 pub(crate) use trigger::TriggerConsumer;
 
 /// How far ahead of its position a consumer asks for lines that the GPU has written.
-const PREFETCH_BYTES: u64 = 1024;
+const PREFETCH_BYTES: u64 = 4096;
+/// The same for lines that it writes, which must fit the first-level cache.
+const WRITE_AHEAD_BYTES: u64 = 1024;
 
 #[inline(always)]
 fn prefetch(_address: u64) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch reads nothing and cannot fault.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
             _address as *const i8,
         );
     }

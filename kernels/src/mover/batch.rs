@@ -11,19 +11,19 @@ use outrigger_shared::state::{Mailbox, RankState};
 /// Orders to the other workers. Any other order is a number of pieces to copy.
 pub const DISMISS: u64 = 0;
 pub const STREAM: u64 = u64::MAX;
+pub const COPY_ONE: u64 = u64::MAX - 1;
 
 /// Up to this many pieces for each warp, sharing a batch costs more than it saves.
 const UNSHARED_PIECES: u32 = 2;
 
 /// Wakes the other workers, who wait at the barrier.
 #[inline(always)]
-pub unsafe fn order(desk: Desk, order: u64, state: u64, position: u64) {
+pub unsafe fn order(desk: Desk, order: u64, state: u64, details: [u64; 2]) {
     if arch::lane() == 0 {
         // SAFETY: see the mover's doc.
         unsafe {
-            arch::write_8(field!(desk.0, DeskLayout, order), order);
-            arch::write_8(field!(desk.0, DeskLayout, state), state);
-            arch::write_8(field!(desk.0, DeskLayout, position), position);
+            arch::write_16(field!(desk.0, DeskLayout, order), [order, state]);
+            arch::write_16(field!(desk.0, DeskLayout, details), details);
         }
     }
     arch::sync_some(workers());
@@ -83,6 +83,16 @@ fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
     )
 }
 
+/// All workers copy the pieces of one command, of which there are no more than warps.
+#[inline(always)]
+pub unsafe fn copy_one(command: Command) {
+    if arch::thread() / 32 < copy::pieces(command) {
+        // SAFETY: see the mover's doc.
+        unsafe { copy::piece_of(command, arch::thread() / 32) };
+    }
+    arch::sync_some(workers());
+}
+
 /// All workers copy the pieces in the table, with other blocks' help if there are many.
 #[inline(never)]
 pub unsafe fn copy_together(state: u64, desk: Desk, pieces: u32) {
@@ -118,6 +128,20 @@ pub unsafe fn run<const WIDE: bool>(
     let is = |wanted| command.kind() == wanted;
 
     let my_pieces = if mine && is(kind::COPY) { copy::pieces(command) } else { 0 };
+    let write_small = |mine: bool| {
+        // SAFETY: see the mover's doc.
+        unsafe {
+            if mine && is(kind::STORE) {
+                copy::store(command);
+            } else if mine && is(kind::COPY) && my_pieces == 0 {
+                copy::tiny(command);
+            }
+        }
+    };
+    if !WIDE {
+        // The stores then travel while the warp counts.
+        write_small(mine);
+    }
     let copiers = arch::ballot(WARP, my_pieces > 0);
     let mut pieces = if copiers == 0 { 0 } else { arch::warp_sum(WARP, my_pieces) };
     let adders = arch::ballot(WARP, mine && is(kind::ADD));
@@ -149,29 +173,29 @@ pub unsafe fn run<const WIDE: bool>(
                 (Tally(sum_below(last_warp + 1, total)), sum_below(last_warp + 1, total >> 32));
             my_wave += if all.has_adds() { Tally(sum_below(warp, total)).waves() } else { 0 };
             earlier_pieces = if pieces > 0 { sum_below(warp, total >> 32) } else { 0 };
+            write_small(mine);
         }
 
-        if mine && is(kind::STORE) {
-            copy::store(command);
-        } else if mine && is(kind::COPY) && my_pieces == 0 {
-            copy::tiny(command);
-        }
-        if !WIDE && pieces == 1 {
-            copy::piece_of(Command(arch::shuffle(WARP, command.0, copiers.trailing_zeros())), 0);
+        if !WIDE && copiers.is_power_of_two() && pieces <= workers() / 32 {
+            let only = Command(arch::shuffle(WARP, command.0, copiers.trailing_zeros()));
+            order(desk, COPY_ONE, 0, only.0);
+            copy_one(only);
         } else if pieces > 0 {
             let end = earlier_pieces + if copiers == 0 { 0 } else { running_sum(my_pieces) };
             table(ring.state, desk, pieces).0.enter(command, end);
             if WIDE {
                 sync()
             } else {
-                order(desk, pieces.into(), ring.state, 0)
+                order(desk, pieces.into(), ring.state, [0; 2])
             }
             copy_together(ring.state, desk, pieces);
         }
         sync();
 
         if all.has_adds() {
-            for wave in 0..all.waves() + 1 {
+            // The batch's first add needs no wave to itself, whatever it says.
+            let first_wave = if WIDE { 0 } else { wave_starts >> adders.trailing_zeros() & 1 };
+            for wave in first_wave..all.waves() + 1 {
                 if mine && is(kind::ADD) && my_wave == wave {
                     // Pairs with the acquire of whoever waits for the word: the copies, and the
                     // adds of earlier waves, are visible first.

@@ -3,35 +3,22 @@
 use outrigger_device::internal::arch::{self, Scope};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use outrigger_shared::field;
-use outrigger_shared::handle::MOST_SEATS;
-use outrigger_shared::state::{CopyTable, RankState};
 
-/// Warps that poll the ring. With two, one read is always on its way to the host.
-pub const SCOUTS: u32 = 2;
-/// Slots that a scout reads at once. More would make every poll slower.
-pub const SCOUTED: u32 = 16;
+use outrigger_shared::state::{CopyTable, RankState};
 
 #[repr(C)]
 pub struct DeskLayout {
     /// The copies of a batch that is too small to share with other blocks.
     pub table: CopyTable,
-    /// What each scout last read.
-    pub inboxes: [[Command; SCOUTED as usize]; SCOUTS as usize],
-    /// The cursor at which it found a command.
-    pub found: [u64; SCOUTS as usize],
-    /// Where the scouts are to look.
-    pub cursor: u64,
-    /// The clock at the start of the latest poll.
-    pub last_poll: u64,
-    /// What the conductor wants of the other workers, and for which ring and position.
-    pub order: u64,
-    pub state: u64,
-    pub position: u64,
+    /// What the conductor wants of the other workers, and for which rank's state.
+    pub order: [u64; 2],
+    /// The order's position, or its command.
+    pub details: [u64; 2],
+    /// Nonzero once the block is to leave.
+    pub over: u64,
     pub scratch: [u64; 3],
     /// Each warp's totals for a wide batch.
     pub totals: [u64; 32],
-    /// A copy of the launch's seats that can be indexed.
-    pub states: [u64; MOST_SEATS],
 }
 
 /// The address of a [`DeskLayout`].
@@ -43,33 +30,12 @@ impl Desk {
     pub fn scratch(self) -> u64 {
         field!(self.0, DeskLayout, scratch)
     }
-
-    #[inline(always)]
-    pub fn cursor(self) -> u64 {
-        field!(self.0, DeskLayout, cursor)
-    }
-
-    #[inline(always)]
-    pub fn found(self, scout: u32) -> u64 {
-        field!(self.0, DeskLayout, found) + 8 * u64::from(scout)
-    }
-
-    #[inline(always)]
-    pub fn seat(self, seat: u32) -> u64 {
-        field!(self.0, DeskLayout, states) + 8 * u64::from(seat)
-    }
-
-    /// The calling lane's slot in a scout's inbox.
-    #[inline(always)]
-    pub fn inbox(self, scout: u32) -> u64 {
-        field!(self.0, DeskLayout, inboxes) + 16 * u64::from(scout * SCOUTED + arch::lane())
-    }
 }
 
-/// The threads that are not scouts.
+/// The threads of every warp but the sentry's.
 #[inline(always)]
 pub fn workers() -> u32 {
-    arch::threads() - 32 * SCOUTS
+    arch::threads() - 32
 }
 
 #[derive(Clone, Copy)]
@@ -94,13 +60,23 @@ impl Ring {
         }
     }
 
+    #[inline(always)]
+    fn slot(self, position: u64) -> u64 {
+        self.slots + position % RING_SLOTS * size_of::<Command>() as u64
+    }
+
     /// Pairs with the proxy's release of the slot, and so with the producer's fence before it.
     #[inline(always)]
     pub unsafe fn read(self, position: u64) -> Command {
         // SAFETY: the slot is in the ring.
-        Command(unsafe {
-            arch::load_pair(self.slots + position % RING_SLOTS * size_of::<Command>() as u64)
-        })
+        Command(unsafe { arch::load_pair(self.slot(position)) })
+    }
+
+    /// A read that the thread does not wait for. A fence must come before the command is run.
+    #[inline(always)]
+    pub unsafe fn read_early(self, position: u64) -> Command {
+        // SAFETY: the slot is in the ring.
+        Command(unsafe { arch::peek_pair(self.slot(position)) })
     }
 
     /// The narrowest scope that includes every rank.

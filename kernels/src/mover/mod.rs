@@ -1,8 +1,8 @@
 //! The mover: runs the commands that a rank's proxy writes, beside the user's kernel.
 //!
-//! A rank's first block *leads*. Two of its warps scout the ring across the bus; one conducts, and
-//! runs small batches alone; the rest join it for large ones. Other blocks, resident or of the
-//! boost, only help to copy.
+//! A rank's first block *leads*. Its first warp, the *conductor*, polls the ring across the bus and
+//! runs small batches alone; the other *workers* join it for large ones; a *sentry* watches for the
+//! end. Other blocks, resident or of the boost, only help to copy.
 //!
 //! Every address here comes from the host: from a launch that holds the rank's state, or from a
 //! command that the proxy has checked and whose window it holds until the command is done. That
@@ -13,21 +13,23 @@ mod copy;
 mod desk;
 mod help;
 mod lead;
-mod scout;
+mod sentry;
 
 use desk::{Desk, DeskLayout};
-use lead::Duty;
 use outrigger_device::internal::arch::{self, Order, Scope};
 use outrigger_device::{Comm, kernel, shared};
 use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
 use outrigger_shared::state::RankState;
+use sentry::Duty;
 
 /// Threads in a block of the boost.
 pub const BOOST_THREADS: u32 = 512;
-/// The fewest threads in a mover's block: the scouts, the conductor and one more warp.
-pub const FEWEST_THREADS: u32 = 128;
+/// The fewest threads in a mover's block: the conductor's warp, the sentry's, and one more.
+pub const FEWEST_THREADS: u32 = 96;
 
+/// Short, because `cudaFree` waits for every kernel.
+const LONGEST_VISIT_NANOS: u64 = 5_000_000;
 /// How long the boost waits for another batch before it leaves.
 const BOOST_LINGER_NANOS: u64 = 100_000;
 
@@ -52,28 +54,20 @@ pub unsafe fn mover(_: Comm, seats: Seats, blocks: u32, longest: u64) {
     let state = seats.state(seat);
     // SAFETY: see the module's doc.
     unsafe {
+        let (stops, starts) = (field!(state, RankState, stops), field!(state, RankState, starts));
         // Each block counts its own starts, so a replayed graph needs no argument that changes.
-        let mut epoch = 0;
-        if arch::thread() == 0 && blocks > 0 {
-            epoch = arch::fetch_add_u64(
-                field!(state, RankState, starts) + 8 * u64::from(part),
-                1,
-                Scope::Gpu,
-            ) + 1;
-        }
+        let count_start = || arch::fetch_add_u64(starts + 8 * u64::from(part), 1, Scope::Gpu) + 1;
         if part == 0 {
-            let duty = || {
-                if blocks > 0 {
-                    Duty::resident(state, epoch, seats.guests, longest)
-                } else {
-                    Duty::visit(state)
-                }
-            };
-            return lead::lead(&seats, seat, desk, duty);
+            return lead::lead(&seats, seat, desk, blocks > 0, || match blocks {
+                // A visitor makes way for the rank's own mover.
+                0 => Duty { word: starts, until: peek(stops) + 1, longest: LONGEST_VISIT_NANOS },
+                _ => Duty { word: stops, until: count_start(), longest },
+            });
         }
+        let epoch = if arch::thread() == 0 { count_start() } else { 0 };
         let start = arch::nanos();
         help::assist(&seats, seat, desk.scratch(), false, |_, _| {
-            let ended = peek(field!(state, RankState, stops)) >= epoch;
+            let ended = peek(stops) >= epoch;
             let faulted = peek(field!(state, RankState, fault)) != 0;
             arch::thread() == 0 && (ended | faulted | (arch::nanos() - start > longest))
         });
