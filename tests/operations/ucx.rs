@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         test!(a_stalled_peer_pushes_back_and_holds_up_no_other),
         test!(a_target_that_runs_no_kernel_serves_puts_adds_and_gets),
+        test!(a_target_serves_while_its_launch_is_queued_behind_the_senders),
         test!(a_launch_ends_without_its_peer_and_shutdown_delivers),
         test!(a_put_to_a_rank_that_has_closed_names_it),
     ];
@@ -28,7 +29,7 @@ fn windows(setup: &Setup, comms: &[Communicator], elements: &[u8]) -> Result<Vec
 
 fn a_stalled_peer_pushes_back_and_holds_up_no_other(setup: &Setup) -> Result<()> {
     // More than a peer's share of the staging memory, in more pieces than a queue has credit for.
-    let (sent, piece) = (pattern(1, 12 << 20), 512u64);
+    let (sent, piece) = (pattern(1, 10 << 20), 512u64);
     for queue in [BY_TRIGGER, BY_GFD] {
         let comms = setup.builder().queue_depth(256).local(3)?;
         let (from, to) =
@@ -72,6 +73,23 @@ fn a_target_that_runs_no_kernel_serves_puts_adds_and_gets(setup: &Setup) -> Resu
     assert_same(&there[1].to_vec()?, &sent);
     assert_same(&back[0].to_vec()?, &sent);
     assert_eq!(sums[1].to_vec()?, [64]);
+    Ok(())
+}
+
+fn a_target_serves_while_its_launch_is_queued_behind_the_senders(setup: &Setup) -> Result<()> {
+    let (comms, sent) = (setup.builder().local(2)?, pattern(5, 4096));
+    let (from, to) = (windows(setup, &comms, &sent)?, windows(setup, &comms, &[0; 4096])?);
+    let (unused, flushed) = (windows(setup, &comms, &[0])?, comms[0].buffer::<u32>(1)?);
+    let grid = Grid::new(1, 32);
+    with_proxy_stopped(&comms[1], || {
+        comms[0].launch(stream_to_each, grid, (BY_GFD, 512u64, &from[0], &to[0], &flushed))?;
+        let mut both = comms.iter().zip(&unused);
+        outrigger::group(|| {
+            both.try_for_each(|(comm, it)| comm.launch(put_and_go, grid, (it, it)).map(drop))
+        })
+    })?;
+    comms.iter().try_for_each(Communicator::synchronize)?;
+    assert_same(&to[1].to_vec()?, &sent);
     Ok(())
 }
 

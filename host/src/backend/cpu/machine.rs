@@ -81,19 +81,21 @@ pub(super) fn launch(works: &[(Arc<Seat>, Vec<Call>)]) {
 }
 
 pub(super) fn visit(seat: &Seat) {
-    if !seat.is_busy() {
-        let on_panic = |_, _, message: &str| seat.health.fail(Cause::Panic, message);
-        run(
-            &[seat],
-            vec![vec![
-                sim::Grid::new(1, mover::FEWEST_THREADS, &mover_body(seat, 0)).on_panic(&on_panic),
-            ]],
-            None,
-        );
-    } else {
-        // A launch is about to bring a mover of its own.
+    if seat.is_busy() {
+        // A launch may be about to bring a mover of its own. Or it may be queued, in a group, behind
+        // another rank's launch that waits for this very visit.
         std::thread::sleep(Duration::from_micros(50));
+        if seat.health.mailbox.is_served() {
+            return;
+        }
     }
+    let on_panic = |_, _, message: &str| seat.health.fail(Cause::Panic, message);
+    let visitor = mover_body(seat, 0);
+    run(
+        &[seat],
+        vec![vec![sim::Grid::new(1, mover::FEWEST_THREADS, &visitor).on_panic(&on_panic)]],
+        None,
+    );
 }
 
 /// Each seat has two of the streams.

@@ -40,7 +40,7 @@ struct Peer {
     listed: bool,
 }
 
-pub struct Exchange<C> {
+pub struct Exchange<C: Carrier> {
     /// Before `_staging`, which it uses until it is dropped.
     carrier: C,
     _staging: Region,
@@ -202,6 +202,15 @@ impl<C: Carrier> Exchange<C> {
             };
             self.carrier.send(rank, header.encode(), cargo);
             peer.sending += 1;
+        }
+    }
+}
+
+impl<C: Carrier> Drop for Exchange<C> {
+    fn drop(&mut self) {
+        for offer in self.peers.iter_mut().flatten().flat_map(|peer| peer.inbound.abandon()) {
+            // SAFETY: it came from this carrier.
+            unsafe { self.carrier.decline(offer) };
         }
     }
 }

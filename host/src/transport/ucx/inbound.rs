@@ -1,7 +1,7 @@
 //! Takes one peer's frames in whatever order they come, and applies them in the order they were sent.
 
 use super::apply::Applier;
-use super::carrier::{Body, Carrier};
+use super::carrier::{Body, Carrier, Offer};
 use super::pool::{Block, Pool};
 use super::trouble::Trouble;
 use super::wire::{Header, Malformed, Reader, UNACKED_LIMIT};
@@ -121,6 +121,14 @@ impl Inbound {
             };
         }
         self.held != held_before
+    }
+
+    /// Gives up the frames that have not been applied, and returns those that are only offered.
+    pub fn abandon(&mut self) -> impl Iterator<Item = Offer> {
+        self.slots.drain(..).filter_map(|slot| match slot {
+            Slot::Arrived(_, Body::Offered(offer)) => Some(offer),
+            _ => None,
+        })
     }
 
     pub fn fetched(&mut self, sequence: u64, block: Block) {

@@ -30,7 +30,7 @@ const RING: u64 = 4096;
 /// Bytes on each side of a window that nothing may touch.
 const GUARD: u64 = 64;
 
-pub struct Node<C> {
+pub struct Node<C: Carrier> {
     pub exchange: Exchange<C>,
     pub windows: Windows,
     pub local: Local,
