@@ -37,6 +37,15 @@ impl<T: Pod> Memory<T> {
         Self { address, len, element: PhantomData }
     }
 
+    /// The `len` elements at `pointer`, for a kernel that finds its buffers in a table.
+    ///
+    /// # Safety
+    /// They must be aligned, and valid wherever the result is used.
+    #[inline(always)]
+    pub unsafe fn from_raw(pointer: *mut T, len: usize) -> Self {
+        Self::new(pointer as u64, len)
+    }
+
     /// The number of elements.
     #[inline(always)]
     pub fn len(self) -> usize {

@@ -9,6 +9,7 @@ use crate::registry::Registration;
 use crate::window::Window;
 use bytemuck::Pod;
 use outrigger_device::{self as device, internal};
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Gathers a launch's parameters, and what it must keep alive. Nobody outside can name it, which
@@ -18,6 +19,8 @@ pub struct Passing<'a> {
     pub(crate) parameters: Parameters,
     pub(crate) holds: Vec<Hold>,
     pub(crate) windows: Vec<Arc<Registration>>,
+    /// The addresses of the memory that it is given.
+    pub(crate) spans: Vec<Range<u64>>,
 }
 
 impl Passing<'_> {
@@ -56,6 +59,7 @@ impl<T: Pod> Argument<device::Memory<T>> for &Buffer<T> {
             "a buffer of another device",
         )?;
         passing.holds.push(self.region.clone());
+        passing.spans.push(self.span());
         // SAFETY: the launch holds the region.
         Ok(unsafe { internal::memory(self.address, self.len()) })
     }
@@ -75,6 +79,7 @@ impl<T: Pod> Argument<device::Window<T>> for &Window<T> {
         )?;
         passing.holds.push(self.registration.clone());
         passing.windows.push(self.registration.clone());
+        passing.spans.push(self.span());
         // SAFETY: the launch holds the registration, and with it every part that is mapped.
         Ok(unsafe {
             internal::window(internal::memory(self.address, self.len()), self.registration.handle)

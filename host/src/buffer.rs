@@ -6,7 +6,7 @@ use crate::region::{Location, Region};
 use bytemuck::Pod;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 /// An array for kernels, which get it as a [`Memory`](crate::device::Memory). Peers cannot name it:
@@ -73,6 +73,11 @@ impl<T: Pod> Buffer<T> {
     /// The first element's address, for other CUDA code.
     pub fn as_ptr(&self) -> *mut T {
         self.address as *mut T
+    }
+
+    /// The addresses of its bytes.
+    pub(crate) fn span(&self) -> Range<u64> {
+        self.address..self.address + (self.len * size_of::<T>()) as u64
     }
 
     fn address_of(&self, offset: usize, len: usize) -> Result<u64> {

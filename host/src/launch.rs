@@ -1,7 +1,7 @@
 //! A launch, from its arguments to its end.
 
 use crate::arguments::{Arguments, Passing};
-use crate::backend::{self, Call, Code, Grid, Parameters, Work};
+use crate::backend::{self, Call, Code, Grid, Hold, Parameters, Work};
 use crate::error::{Error, Result};
 use crate::member::Member;
 use crate::registry::Registration;
@@ -9,6 +9,7 @@ use outrigger_device::{Kernel, internal};
 use outrigger_shared::handle::CommHandle;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
@@ -23,6 +24,18 @@ pub struct Launch {
 }
 
 impl Launch {
+    pub(crate) fn new(member: &Arc<Member>) -> Self {
+        Self { member: member.clone(), ticket: Ticket::default() }
+    }
+
+    pub(crate) fn member(&self) -> &Arc<Member> {
+        &self.member
+    }
+
+    pub(crate) fn cancel(&self, error: &Error) {
+        self.ticket.get_or_init(|| Err(error.clone()));
+    }
+
     /// Waits until the kernel has ended, and all that it posted has let go of its source.
     /// Fails if the communicator has faulted.
     pub fn wait(&self) -> Result<()> {
@@ -73,6 +86,7 @@ pub(crate) struct Pending {
     member: Arc<Member>,
     call: Call,
     windows: Vec<Arc<Registration>>,
+    spans: Vec<Range<u64>>,
     ticket: Ticket,
 }
 
@@ -97,13 +111,16 @@ impl Pending {
         arguments: impl Arguments<P>,
     ) -> Result<(Self, P)> {
         member.check_usable()?;
-        let mut passing =
-            Passing { member, parameters: first, holds: Vec::new(), windows: Vec::new() };
+        let (holds, windows, spans) = Default::default();
+        let mut passing = Passing { member, parameters: first, holds, windows, spans };
         let values = arguments.pass(&mut passing)?;
-        let Passing { parameters, mut holds, windows, .. } = passing;
+        let Passing { parameters, mut holds, windows, spans, .. } = passing;
         holds.push(member.registry.clone());
         let call = Call { code, grid, parameters, on_cpu: None, holds };
-        Ok((Self { member: member.clone(), call, windows, ticket: Ticket::default() }, values))
+        Ok((
+            Self { member: member.clone(), call, windows, spans, ticket: Ticket::default() },
+            values,
+        ))
     }
 
     /// `handle` is one of the member's seat's.
@@ -150,8 +167,19 @@ impl Pending {
         &self.member
     }
 
-    pub fn cancel(self, error: &Error) {
-        self.ticket.get_or_init(|| Err(error.clone()));
+    /// The addresses of the memory that the kernel is given.
+    pub fn spans(&self) -> &[Range<u64>] {
+        &self.spans
+    }
+
+    /// Makes this the call that `launch` waits for, and has it keep `holds` too.
+    pub fn standing_for(mut self, launch: Launch, holds: Vec<Hold>) -> Self {
+        self.call.holds.extend(holds);
+        Self { ticket: launch.ticket, ..self }
+    }
+
+    pub fn cancel(&self, error: &Error) {
+        self.launch().cancel(error);
     }
 
     fn connect(&self) -> Result<()> {

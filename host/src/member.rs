@@ -14,7 +14,9 @@ use crate::registry::Registry;
 use crate::ring::Mailbox;
 use crate::seat::{Placement, Seat};
 use crate::settings::{Backend, Mover, Settings};
+use crate::staging::Staging;
 use crate::transport::Remote;
+use outrigger_kernels::collectives::Geometry;
 use outrigger_shared::{Cause, state};
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -40,6 +42,8 @@ pub(crate) struct Member {
     pub fifos: Mutex<Vec<Weak<Handler>>>,
     /// It was launched outside a group while it shared its GPU and process with other ranks.
     pub launched_alone: AtomicBool,
+    /// Until it closes.
+    staging: Mutex<Option<Arc<Staging>>>,
     closed: AtomicBool,
     threads: Mutex<Vec<JoinHandle<()>>>,
     // Last, so that it frees what the other fields held.
@@ -151,7 +155,7 @@ impl Member {
         let seat = Arc::new(build_seat(settings, placement, &device, links.verdict, links.remote)?);
         let engine = Arc::new(Engine::new(&device, seat.clone())?);
         let registry = Registry::new(seat.clone(), device.clone(), links.directory, links.peers)?;
-        let (fifos, launched_alone, closed, threads) = Default::default();
+        let (fifos, launched_alone, staging, closed, threads) = Default::default();
         let member = Arc::new(Self {
             _collector: Collector(device.clone()),
             seat,
@@ -160,13 +164,28 @@ impl Member {
             registry,
             fifos,
             launched_alone,
+            staging,
             closed,
             threads,
         });
-        member.start_threads().inspect_err(|_| member.close())?;
+        member.stage().and_then(|()| member.start_threads()).inspect_err(|_| member.close())?;
         let Settings { ranks, backend, mover, seed, .. } = member.seat.settings;
         tracing::debug!(rank = member.seat.handle.rank, ranks, %backend, %mover, seed, "communicator created");
         Ok(member)
+    }
+
+    fn stage(&self) -> Result<()> {
+        let geometry = Geometry::new(self.seat.settings.ranks as usize);
+        let region = self.allocate_window(geometry.bytes() as u64, Location::Gpu)?;
+        *self.staging.lock() = Some(Arc::new(Staging::new(&self.registry, geometry, region)?));
+        Ok(())
+    }
+
+    pub fn staging(&self) -> Result<Arc<Staging>> {
+        self.staging
+            .lock()
+            .clone()
+            .ok_or_else(|| Error::Invalid("the communicator is closed".into()))
     }
 
     fn start_threads(&self) -> Result<()> {
@@ -249,6 +268,7 @@ impl Member {
             }
             _ => {}
         }
+        lines.extend(self.staging().ok().and_then(|it| it.describe_stall(&self.device)));
         let departed = self.registry.departed().into_iter().take(MOST_QUEUES_REPORTED);
         lines.extend(departed.map(|rank| format!("rank {rank} has closed its communicator")));
         if seat.settings.mover == Mover::Driver && seat.starved.load(Ordering::Relaxed) {
@@ -336,6 +356,7 @@ impl Member {
             }
         }
         self.engine.close();
+        *self.staging.lock() = None;
         self.registry.close();
     }
 }

@@ -14,6 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 const USER_SLOTS: usize = ProxyTrigger::WINDOWS as usize;
+/// One that `register` never reaches.
+const STAGING_SERIAL: u32 = u32::MAX;
 /// How long the news that a rank has gone may trail the loss of its memory.
 const NEWS_DELAY: Duration = Duration::from_secs(5);
 
@@ -60,7 +62,6 @@ impl Registry {
 
     /// Makes `region` this rank's part of the job's next window.
     pub fn register(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
-        static HANDLES: AtomicU64 = AtomicU64::new(1);
         let mut slots = self.slots.lock();
         let Some(&slot) = slots.free.front() else {
             return Err(Error::Limit {
@@ -75,10 +76,26 @@ impl Registry {
             u64::from(serial) + 1,
             u32::MAX.into(),
         )?;
-        self.seat.proxy.lock().windows.publish(serial, region.clone());
-        self.peers.announce(serial, &region)?;
+        let registration = self.announce(slot, serial, region)?;
         slots.free.pop_front();
         slots.next_serial += 1;
+        Ok(registration)
+    }
+
+    /// Makes `region` this rank's part of the collectives' window, which users' do not pair with.
+    pub fn register_staging(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
+        self.announce(USER_SLOTS, STAGING_SERIAL, region)
+    }
+
+    fn announce(
+        self: &Arc<Self>,
+        slot: usize,
+        serial: u32,
+        region: Arc<Region>,
+    ) -> Result<Arc<Registration>> {
+        static HANDLES: AtomicU64 = AtomicU64::new(1);
+        self.seat.proxy.lock().windows.publish(serial, region.clone());
+        self.peers.announce(serial, &region)?;
         let handle = WindowHandle {
             handle: HANDLES.fetch_add(1, Ordering::Relaxed) * (WINDOW_SLOT_MASK + 1) + slot as u64,
             peers: self.seat.control.address + self.seat.layout.window_table(slot),
@@ -212,6 +229,8 @@ impl Drop for Registration {
         }
         *self.mapped.get_mut() = None;
         self.registry.peers.release(self.serial);
-        self.registry.slots.lock().free.push_back(self.slot());
+        if self.slot() < USER_SLOTS {
+            self.registry.slots.lock().free.push_back(self.slot());
+        }
     }
 }

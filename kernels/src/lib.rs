@@ -7,6 +7,8 @@ outrigger_device::kernel_crate!();
 #[doc(hidden)]
 pub mod bracket;
 #[doc(hidden)]
+pub mod collectives;
+#[doc(hidden)]
 pub mod demo;
 // A link to the example's kernels. `cargo package` copies what it points to.
 #[doc(hidden)]

@@ -12,6 +12,7 @@ pub mod harness;
 
 pub mod calls;
 pub mod cluster;
+pub mod collectives;
 pub mod moe;
 pub mod script;
 pub mod transfers;

@@ -1,5 +1,6 @@
 //! A fault, in words.
 
+use outrigger_kernels::collectives::Difference;
 use outrigger_shared::state::Note;
 use outrigger_shared::{Cause, Fault, Operation, Rank};
 use std::fmt;
@@ -29,7 +30,10 @@ impl Finding {
             Cause::Timeout => return Self { fault, detail: waiter.to_string() },
             Cause::Panic => format!(", at line {id}"),
             Cause::Aborted => format!(", with code {id}"),
-            Cause::Mismatch => format!(", with code {id}: {wanted} here, {seen} there"),
+            Cause::Mismatch => match Difference::new(fault, id, [wanted, seen]) {
+                Some(difference) => return Self { fault, detail: difference.to_string() },
+                None => format!(", with code {id}: {wanted} here, {seen} there"),
+            },
             Cause::BadPeer if fault.operation() == Operation::Barrier && seen == 0 => ", whose rank is not in the team".into(),
             Cause::TooLarge => ": a trigger holds offsets and sizes below 4 GiB, a GFD sizes below 2^57, a raw message 127 bits".into(),
             _ => format!(" named number {seen}, and there are {wanted}"),

@@ -1,0 +1,25 @@
+//! The types that collectives take.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use outrigger_kernels::collectives::ElementType;
+
+mod sealed {
+    pub trait Sealed {
+        const TYPE: super::ElementType;
+    }
+}
+
+/// A type that collectives take: `u8`, `i32`, `u32`, `i64`, `u64`, [`f16`](struct@f16), [`bf16`],
+/// `f32` or `f64`.
+pub trait Element: Pod + sealed::Sealed {}
+
+macro_rules! elements {
+    ($($type:ty: $name:ident),*) => {$(
+        impl sealed::Sealed for $type {
+            const TYPE: ElementType = ElementType::$name;
+        }
+        impl Element for $type {}
+    )*};
+}
+elements!(u8: U8, i32: I32, u32: U32, i64: I64, u64: U64, f16: F16, bf16: Bf16, f32: F32, f64: F64);

@@ -1,0 +1,134 @@
+//! Collectives, sends and receives: methods of a [`Communicator`].
+
+mod element;
+mod plan;
+
+pub use element::Element;
+pub use outrigger_kernels::collectives::Reduction;
+
+use crate::buffer::Buffer;
+use crate::communicator::Communicator;
+use crate::error::Result;
+use crate::group;
+use crate::launch::Launch;
+use crate::messages::Letter;
+use outrigger_kernels::collectives::{Collective, What};
+use outrigger_shared::Rank;
+use plan::Call;
+
+/// # Collectives
+///
+/// Each is a launch: it runs after this rank's earlier ones, and can be grouped and captured. All
+/// ranks make the same calls in the same order. If they disagree on the collective, count, type,
+/// reduction or root, the communicator faults with a report that names the difference.
+///
+/// A buffer is used whole, so pass a [`Buffer::slice`] for less. An input and an output may overlap
+/// only as each method says.
+impl Communicator {
+    /// Ends once every rank has reached it.
+    pub fn barrier(&self) -> Result<Launch> {
+        group::enqueue(plan::barrier(&self.member))
+    }
+
+    /// Copies `root`'s `input` to every rank's `output`, which may be the same buffer. The other
+    /// ranks' inputs are ignored.
+    pub fn broadcast<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        root: Rank,
+    ) -> Result<Launch> {
+        let input = if root == self.rank() { input } else { output };
+        group::enqueue(self.call(Collective::Broadcast, input, output).broadcast(root))
+    }
+
+    /// Fills `output` with every rank's `input`, in the order of the ranks. `input` may be this
+    /// rank's part of `output`.
+    pub fn all_gather<T: Element>(&self, input: &Buffer<T>, output: &Buffer<T>) -> Result<Launch> {
+        group::enqueue(self.call(Collective::AllGather, input, output).all_gather())
+    }
+
+    /// `input` has an equal part for each rank. This rank's parts of all ranks' inputs are combined
+    /// into `output`, which may be this rank's part of `input`.
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        reduction: Reduction,
+    ) -> Result<Launch> {
+        group::enqueue(
+            self.call(Collective::ReduceScatter, input, output).reduce_scatter(reduction),
+        )
+    }
+
+    /// Combines all ranks' inputs into `output`, which may be the same buffer. The result has the
+    /// same bits on every rank and in every run.
+    ///
+    /// ```
+    /// use outrigger::{Communicator, Reduction};
+    ///
+    /// let comms = Communicator::local(3)?;
+    /// let mut sums = Vec::new();
+    /// outrigger::group(|| {
+    ///     for comm in &comms {
+    ///         let values = sums.push_mut(comm.buffer::<f32>(2)?);
+    ///         values.write(0, &[1.0, comm.rank().0 as f32])?;
+    ///         comm.all_reduce(values, values, Reduction::Sum)?;
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(sums[0].to_vec()?, [3.0, 3.0]);
+    /// # outrigger::Result::Ok(())
+    /// ```
+    pub fn all_reduce<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        reduction: Reduction,
+    ) -> Result<Launch> {
+        group::enqueue(self.call(Collective::AllReduce, input, output).all_reduce(reduction))
+    }
+
+    /// Both buffers have an equal part for each rank. Part `r` of `input` goes to rank `r`, and
+    /// part `r` of `output` comes from it. They may be the same buffer.
+    pub fn all_to_all<T: Element>(&self, input: &Buffer<T>, output: &Buffer<T>) -> Result<Launch> {
+        group::enqueue(self.call(Collective::AllToAll, input, output).all_to_all())
+    }
+
+    /// [`Self::all_to_all`] with `sent[r]` elements for rank `r`, and `received[r]` from it. Each
+    /// buffer's parts follow each other from its start. The buffers may be the same if the two
+    /// lists are.
+    pub fn all_to_all_uneven<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        sent: &[usize],
+        output: &Buffer<T>,
+        received: &[usize],
+    ) -> Result<Launch> {
+        group::enqueue(self.call(Collective::AllToAllUneven, input, output).uneven(sent, received))
+    }
+
+    /// Sends `input` to `peer`, which may be this rank, and ends once the peer has received it.
+    /// Messages between two ranks arrive in the order they were sent.
+    ///
+    /// A rank's sends and receives in one [`group`](crate::group()) run together, in whatever
+    /// order they were written, so group those that wait for each other. They run after the group's
+    /// other calls, except those that come later and are given the same memory.
+    pub fn send<T: Element>(&self, input: &Buffer<T>, peer: Rank) -> Result<Launch> {
+        group::post(Letter::new(&self.member, Collective::Send, T::TYPE, input, peer))
+    }
+
+    /// Fills `output` with `peer`'s next [`send`](Self::send), which must have the same type and count.
+    pub fn receive<T: Element>(&self, output: &Buffer<T>, peer: Rank) -> Result<Launch> {
+        group::post(Letter::new(&self.member, Collective::Receive, T::TYPE, output, peer))
+    }
+
+    fn call<'a, T: Element>(
+        &'a self,
+        collective: Collective,
+        input: &'a Buffer<T>,
+        output: &'a Buffer<T>,
+    ) -> Call<'a, T> {
+        Call { member: &self.member, what: What::new(collective, T::TYPE), input, output }
+    }
+}

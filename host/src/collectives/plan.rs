@@ -1,0 +1,202 @@
+//! From a collective's arguments to its kernel's: the checks, and the choice of algorithm.
+
+use crate::buffer::Buffer;
+use crate::error::{Error, Result};
+use crate::launch::Pending;
+use crate::member::Member;
+use crate::staged::{self, Bytes};
+use bytemuck::Pod;
+use outrigger_kernels::collectives::{
+    Collective, ElementType, Geometry, Parts, Plan, Reduction, What, lockstep,
+};
+use outrigger_shared::Rank;
+use std::sync::Arc;
+
+/// A block copies about this much in the time that a step takes anyway, so less is not worth a lane.
+const LEAST_STEP_BYTES: usize = 32 << 10;
+/// A second step pays once one step would bring a rank more than this, in messages larger than that.
+const MOST_UNSPLIT_BYTES: usize = 256 << 10;
+const LEAST_SPLIT_BYTES: usize = 4 << 10;
+
+/// The plan for parts of `bytes` bytes. It depends only on what the ranks must agree on.
+fn plan(
+    Geometry { ranks, lanes, capacity }: Geometry,
+    what: What,
+    count: usize,
+    bytes: usize,
+) -> Plan {
+    let split = matches!(what.collective(), Collective::AllReduce | Collective::Broadcast)
+        && ranks > 2
+        && bytes > LEAST_SPLIT_BYTES.max(MOST_UNSPLIT_BYTES / ranks);
+    let part = if split { bytes.div_ceil(ranks).next_multiple_of(16) } else { bytes };
+    // Pieces are as even as they can be, so that no lane is left to take the last turn alone.
+    let turns = part.div_ceil(lanes * capacity).max(1);
+    let piece = part.div_ceil(lanes * turns).max(LEAST_STEP_BYTES.div_ceil(ranks));
+    let piece = piece.next_multiple_of(32).min(capacity);
+    let pieces = part.div_ceil(piece).max(1);
+    let (count, split) = (count as u64, split.into());
+    Plan { what, count, part, piece, pieces, lanes: pieces.min(lanes), split }
+}
+
+fn launch(
+    member: &Arc<Member>,
+    plan: Plan,
+    [input, output, uneven]: [Bytes; 3],
+) -> Result<Pending> {
+    let staging = member.staging()?;
+    let grid = staged::grid(member, &staging, plan.lanes)?;
+    let arguments = (staging.geometry, plan, &*staging, input, output, uneven);
+    Pending::of_kernel(member, member.seat.collective_handle, lockstep(), grid, arguments)
+}
+
+fn geometry(member: &Member) -> Geometry {
+    Geometry::new(member.seat.settings.ranks as usize)
+}
+
+pub(super) fn barrier(member: &Arc<Member>) -> Result<Pending> {
+    let what = What::new(Collective::Barrier, ElementType::U8);
+    launch(member, plan(geometry(member), what, 0, 0), Default::default())
+}
+
+/// A collective that has buffers.
+pub(super) struct Call<'a, T> {
+    pub member: &'a Arc<Member>,
+    pub what: What,
+    pub input: &'a Buffer<T>,
+    pub output: &'a Buffer<T>,
+}
+
+impl<T: Pod> Call<'_, T> {
+    pub fn broadcast(self, root: Rank) -> Result<Pending> {
+        staged::check_rank(self.member, Collective::Broadcast, "root", root)?;
+        Self { what: self.what.with_root(root), ..self }.of_equal_buffers()
+    }
+
+    pub fn all_reduce(self, reduction: Reduction) -> Result<Pending> {
+        Self { what: self.what.with_reduction(reduction), ..self }.of_equal_buffers()
+    }
+
+    pub fn all_gather(self) -> Result<Pending> {
+        self.check_part(("input", self.input), ("output", self.output))?;
+        self.launch(self.input.len())
+    }
+
+    pub fn reduce_scatter(self, reduction: Reduction) -> Result<Pending> {
+        self.check_part(("output", self.output), ("input", self.input))?;
+        Self { what: self.what.with_reduction(reduction), ..self }.launch(self.output.len())
+    }
+
+    pub fn all_to_all(self) -> Result<Pending> {
+        self.check_equal()?;
+        let (len, ranks) = (self.input.len(), self.ranks());
+        if !len.is_multiple_of(ranks) {
+            return Err(self.invalid(format!("{len} elements do not divide between {ranks} ranks")));
+        }
+        self.launch(len / ranks)
+    }
+
+    pub fn uneven(self, sent: &[usize], received: &[usize]) -> Result<Pending> {
+        let (input, sent_parts) = self.lay_out("input", self.input, sent)?;
+        let (output, received_parts) = self.lay_out("output", self.output, received)?;
+        if overlap(&input, &output) && (input.address, sent) != (output.address, received) {
+            let problem =
+                "the buffers overlap, which they may only with one start and equal counts";
+            return Err(self.invalid(problem.into()));
+        }
+        let pairs = sent_parts.into_iter().zip(received_parts);
+        let parts: Vec<_> = pairs.map(|(sent, received)| Parts { sent, received }).collect();
+        let table = staged::table(self.member, bytemuck::cast_slice(&parts).to_vec())?;
+        // No rank knows the others' counts, so every lane asks whether anyone has a piece for it.
+        let Geometry { lanes, capacity, .. } = geometry(self.member);
+        let longest = sent.iter().max().map_or(0, |count| count * size_of::<T>());
+        let (what, pieces) = (self.what, longest.div_ceil(capacity));
+        let plan = Plan { what, count: 0, part: 0, piece: capacity, pieces, lanes, split: 0 };
+        launch(self.member, plan, [self.bytes(&input)?, self.bytes(&output)?, table])
+    }
+
+    /// The elements that `counts` cover, and each part's first byte, bytes and elements.
+    fn lay_out(
+        &self,
+        name: &str,
+        buffer: &Buffer<T>,
+        counts: &[usize],
+    ) -> Result<(Buffer<T>, Vec<[usize; 3]>)> {
+        let (given, ranks, len) = (counts.len(), self.ranks(), buffer.len());
+        if given != ranks {
+            return Err(self.invalid(format!("the {name} has {given} counts for {ranks} ranks")));
+        }
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        if total > len as u128 {
+            let problem = format!("the {name}'s counts come to {total} elements, and it has {len}");
+            return Err(self.invalid(problem));
+        }
+        let mut end = 0;
+        let part = |&count: &usize| {
+            let (start, bytes) = (end, count * size_of::<T>());
+            end += bytes;
+            [start, bytes, count]
+        };
+        Ok((buffer.slice(..total as usize)?, counts.iter().map(part).collect()))
+    }
+
+    fn of_equal_buffers(self) -> Result<Pending> {
+        self.check_equal()?;
+        self.launch(self.input.len())
+    }
+
+    fn check_equal(&self) -> Result<()> {
+        let (input, output) = (self.input.len(), self.output.len());
+        if input != output {
+            Err(self.invalid(format!("the input has {input} elements, and the output {output}")))
+        } else if overlap(self.input, self.output) && self.input.address != self.output.address {
+            Err(self.invalid("the input and the output overlap, and are not the same".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `whole` must be as long as a `part` for each rank.
+    fn check_part(
+        &self,
+        (small, part): (&str, &Buffer<T>),
+        (large, whole): (&str, &Buffer<T>),
+    ) -> Result<()> {
+        let (len, ranks, rank) = (part.len(), self.ranks(), self.member.seat.handle.rank);
+        let own = whole.address + u64::from(rank) * (len * size_of::<T>()) as u64;
+        if whole.len() != len * ranks {
+            Err(self.invalid(format!(
+                "the {large} has {} elements, and needs {}: the {small}'s {len} for each of {ranks} ranks",
+                whole.len(),
+                len * ranks
+            )))
+        } else if overlap(part, whole) && part.address != own {
+            Err(self
+                .invalid(format!("the {small} overlaps the {large}, and is not its part {rank}")))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn launch(&self, count: usize) -> Result<Pending> {
+        let plan = plan(geometry(self.member), self.what, count, count * size_of::<T>());
+        let buffers = [self.bytes(self.input)?, self.bytes(self.output)?, Bytes::default()];
+        launch(self.member, plan, buffers)
+    }
+
+    fn bytes(&self, buffer: &Buffer<T>) -> Result<Bytes> {
+        Bytes::of(self.member, buffer)
+    }
+
+    fn ranks(&self) -> usize {
+        self.member.seat.settings.ranks as usize
+    }
+
+    fn invalid(&self, problem: String) -> Error {
+        staged::invalid(self.member, self.what.collective(), problem)
+    }
+}
+
+fn overlap<T: Pod>(a: &Buffer<T>, b: &Buffer<T>) -> bool {
+    let (a, b) = (a.span(), b.span());
+    a.start.max(b.start) < a.end.min(b.end)
+}

@@ -1,0 +1,156 @@
+//! Sends and receives, which a group gathers into one kernel for each rank: in kernels of their
+//! own, one that waited for its peer would hold up the one that the peer waits for.
+
+use crate::backend::Hold;
+use crate::buffer::Buffer;
+use crate::error::{Error, Result};
+use crate::launch::{Launch, Pending};
+use crate::member::Member;
+use crate::staged::{self, Bytes};
+use bytemuck::Pod;
+use outrigger_kernels::collectives::{Collective, ElementType, Link, Message, What, exchange};
+use outrigger_shared::Rank;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One send or receive.
+pub(crate) struct Letter {
+    pub member: Arc<Member>,
+    call: Collective,
+    peer: Rank,
+    message: Message,
+    bytes: Bytes,
+}
+
+impl Letter {
+    pub fn new<T: Pod>(
+        member: &Arc<Member>,
+        call: Collective,
+        element: ElementType,
+        buffer: &Buffer<T>,
+        peer: Rank,
+    ) -> Result<Self> {
+        member.check_usable()?;
+        staged::check_rank(member, call, "peer", peer)?;
+        let message = Message {
+            address: buffer.address,
+            bytes: buffer.len() * size_of::<T>(),
+            what: What::new(Collective::Send, element),
+            count: buffer.len() as u64,
+        };
+        Ok(Self { member: member.clone(), call, peer, message, bytes: Bytes::of(member, buffer)? })
+    }
+}
+
+/// A set of addresses, as the starts and ends of ranges that do not overlap.
+#[derive(Default)]
+struct Spans(BTreeMap<u64, u64>);
+
+impl Spans {
+    fn last_overlap(&self, span: &Range<u64>) -> Option<Range<u64>> {
+        let (&start, &end) = self.0.range(..span.end).next_back()?;
+        (end > span.start && !span.is_empty()).then_some(start..end)
+    }
+
+    fn insert(&mut self, mut span: Range<u64>) {
+        while let Some(other) = self.last_overlap(&span) {
+            self.0.remove(&other.start);
+            span = span.start.min(other.start)..span.end.max(other.end);
+        }
+        if !span.is_empty() {
+            self.0.insert(span.start, span.end);
+        }
+    }
+}
+
+/// One rank's sends and receives that will run together.
+pub(crate) struct Batch {
+    launch: Launch,
+    /// For each peer, what it receives and what it sends, in order.
+    queues: BTreeMap<(Rank, bool), Vec<Message>>,
+    holds: Vec<Hold>,
+    used: Spans,
+    written: Spans,
+}
+
+impl Batch {
+    pub fn new(member: &Arc<Member>) -> Self {
+        let (queues, holds, used, written) = Default::default();
+        Self { launch: Launch::new(member), queues, holds, used, written }
+    }
+
+    pub fn add(&mut self, Letter { member, call, peer, message, bytes }: Letter) -> Result<Launch> {
+        let sends = call == Collective::Send;
+        if if sends { &self.written } else { &self.used }.last_overlap(&bytes.span).is_some() {
+            let problem = "a group's sends and receives run together, so a receive's buffer must overlap no other's";
+            return Err(staged::invalid(&member, call, problem.into()));
+        }
+        if !sends {
+            self.written.insert(bytes.span.clone());
+        }
+        self.used.insert(bytes.span);
+        self.holds.extend(bytes.region.map(|region| region as Hold));
+        self.queues.entry((peer, sends)).or_default().push(message);
+        Ok(self.launch.clone())
+    }
+
+    /// Whether `later` is given any of the messages' memory, and so must not overtake them.
+    pub fn must_precede(&self, later: &Pending) -> bool {
+        later.spans().iter().any(|span| self.used.last_overlap(span).is_some())
+    }
+
+    pub fn cancel(self, error: &Error) {
+        self.launch.cancel(error);
+    }
+
+    /// The one call that moves all the messages.
+    pub fn fuse(self) -> Result<Pending> {
+        match self.prepare(self.launch.member()) {
+            Ok(pending) => Ok(pending.standing_for(self.launch, self.holds)),
+            Err(error) => {
+                self.cancel(&error);
+                Err(error)
+            }
+        }
+    }
+
+    fn prepare(&self, member: &Arc<Member>) -> Result<Pending> {
+        self.check_own_messages(member)?;
+        let (staging, mut links, mut messages) = (member.staging()?, Vec::new(), Vec::new());
+        let geometry = staging.geometry;
+        for (&(peer, sends), queue) in &self.queues {
+            for lane in 0..geometry.lanes {
+                let first = messages.len();
+                let has_piece = |it: &&Message| lane == 0 || it.bytes > lane * geometry.capacity;
+                messages.extend(queue.iter().filter(has_piece).copied());
+                if messages.len() == first {
+                    break;
+                }
+                let (first, end) = (first as u32, messages.len() as u32);
+                links.push(Link { peer, lane: lane as u16, sends: sends.into(), first, end });
+            }
+        }
+        let contents = [bytemuck::cast_slice(&links), bytemuck::cast_slice(&messages)].concat();
+        let arguments = (geometry, &*staging, staged::table(member, contents)?, links.len());
+        let grid = staged::grid(member, &staging, links.len())?;
+        // SAFETY: `fuse` makes the call hold every message's memory.
+        let kernel = unsafe { exchange() };
+        Pending::of_kernel(member, member.seat.collective_handle, kernel, grid, arguments)
+    }
+
+    /// A message to this rank itself could be met by no later call.
+    fn check_own_messages(&self, member: &Member) -> Result<()> {
+        let count =
+            |sends| self.queues.get(&(member.seat.placement.rank, sends)).map_or(0, Vec::len);
+        let (sends, receives) = (count(true), count(false));
+        if sends == receives {
+            return Ok(());
+        }
+        let call = if sends > receives { Collective::Send } else { Collective::Receive };
+        let problem = format!(
+            "{sends} send(s) to itself and {receives} receive(s) from itself; those must pair up in one group"
+        );
+        Err(staged::invalid(member, call, problem))
+    }
+}

@@ -1,0 +1,204 @@
+//! How a call is described to peers, and how a difference between two calls is put in words.
+
+use bytemuck::{Pod, Zeroable};
+use core::fmt;
+use outrigger_device::{Comm, Fault, Rank};
+
+/// An enum that travels as a byte, with a name for each value.
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(u8)]
+        pub enum $name { $($(#[$each])* $variant,)* }
+
+        impl $name {
+            /// The value with this code, or the first.
+            #[inline(always)]
+            fn from_code(code: u64) -> Self {
+                $(if code == Self::$variant as u64 { return Self::$variant; })*
+                [$(Self::$variant),*][0]
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text,)* })
+            }
+        }
+    };
+}
+
+named! {
+    /// A method of the communicator.
+    Collective {
+        Barrier "barrier",
+        Broadcast "broadcast",
+        AllGather "all_gather",
+        ReduceScatter "reduce_scatter",
+        AllReduce "all_reduce",
+        AllToAll "all_to_all",
+        AllToAllUneven "all_to_all_uneven",
+        Send "send",
+        Receive "receive",
+    }
+}
+
+named! {
+    /// What a buffer holds.
+    ElementType {
+        U8 "u8",
+        I32 "i32",
+        U32 "u32",
+        I64 "i64",
+        U64 "u64",
+        F16 "f16",
+        Bf16 "bf16",
+        F32 "f32",
+        F64 "f64",
+    }
+}
+
+named! {
+    /// How a reduction combines the ranks' elements, which it takes in the order of their ranks.
+    ///
+    /// Integers wrap. `f16` and `bf16` are combined as `f32`, and rounded once.
+    #[non_exhaustive]
+    Reduction {
+        /// Their sum.
+        Sum "sum",
+        /// Their product.
+        Product "product",
+        /// The least, or NaN if any is.
+        Min "min",
+        /// The greatest, or NaN if any is.
+        Max "max",
+    }
+}
+
+/// All that ranks must agree on but the count: a byte each for the collective, the type and the
+/// reduction, and the high half for the root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct What(pub u64);
+
+impl What {
+    pub fn new(collective: Collective, element: ElementType) -> Self {
+        Self(collective as u64 | (element as u64) << 8)
+    }
+
+    pub fn with_reduction(self, reduction: Reduction) -> Self {
+        Self(self.0 | (reduction as u64) << 16)
+    }
+
+    pub fn with_root(self, root: Rank) -> Self {
+        Self(self.0 | u64::from(root.0) << 32)
+    }
+
+    #[inline(always)]
+    pub fn collective(self) -> Collective {
+        Collective::from_code(self.0 & 0xff)
+    }
+
+    #[inline(always)]
+    pub fn element(self) -> ElementType {
+        ElementType::from_code(self.0 >> 8 & 0xff)
+    }
+
+    #[inline(always)]
+    pub fn reduction(self) -> Reduction {
+        Reduction::from_code(self.0 >> 16 & 0xff)
+    }
+
+    #[inline(always)]
+    pub fn root(self) -> Rank {
+        Rank((self.0 >> 32) as u32)
+    }
+}
+
+/// What starts every piece that a rank sends.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(super) struct Header {
+    pub what: What,
+    pub count: u64,
+    /// The lane's steps so far, this one included.
+    pub steps: u64,
+    /// 1 if the sender has another piece for this lane.
+    pub more: u64,
+}
+
+/// The codes that [`Comm::disagree`] is given: one for a [`What`], and one for each collective's count.
+const OVER_WHAT: u32 = 0xc011_0000;
+const OVER_COUNT: u32 = 0xc011_0100;
+
+impl Header {
+    /// Faults the communicator unless `peer` made the call that this rank expects.
+    #[inline(always)]
+    pub fn require(self, comm: Comm, peer: Rank, what: What, count: u64) -> Result<(), Fault> {
+        let (code, ours, theirs) = match (self.what == what, self.count == count) {
+            (true, true) => return Ok(()),
+            (true, false) => (OVER_COUNT | (what.0 & 0xff) as u32, count, self.count),
+            (false, _) => (OVER_WHAT, what.0, self.what.0),
+        };
+        Err(comm.disagree(code, peer, ours, theirs))
+    }
+}
+
+/// A disagreement that a collective found.
+pub struct Difference {
+    code: u32,
+    ranks: [Rank; 2],
+    values: [u64; 2],
+}
+
+impl Difference {
+    /// `None` for the codes of users' kernels.
+    pub fn new(fault: Fault, code: u32, values: [u64; 2]) -> Option<Self> {
+        let ranks = [fault.rank(), fault.peer()?];
+        (code == OVER_WHAT || code & !0xff == OVER_COUNT).then_some(Self { code, ranks, values })
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([here, there], [ours, theirs]) = (self.ranks, self.values.map(What));
+        let call = if self.code == OVER_WHAT { ours } else { What(self.code.into()) }.collective();
+        let mut differ = |over: &str, ours: &dyn fmt::Display, theirs: &dyn fmt::Display| {
+            write!(f, "the {over} differs: {ours} on rank {here}, {theirs} on rank {there}")
+        };
+        if self.code != OVER_WHAT {
+            differ("count", &ours.0, &theirs.0)
+        } else if call != theirs.collective() {
+            return differ("collective", &call, &theirs.collective());
+        } else if ours.element() != theirs.element() {
+            differ("type", &ours.element(), &theirs.element())
+        } else if ours.reduction() != theirs.reduction() {
+            differ("operation", &ours.reduction(), &theirs.reduction())
+        } else {
+            differ("root", &ours.root(), &theirs.root())
+        }?;
+        match call {
+            Collective::Send => write!(f, ", in a receive and its send"),
+            _ => write!(f, ", in {call}"),
+        }
+    }
+}
+
+/// The staging window's first word: whom a collective was waiting for when a fault ended it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Stall(pub u64);
+
+impl Stall {
+    #[inline(always)]
+    pub(super) fn new(collective: Collective, peer: Rank) -> Self {
+        Self(collective as u64 | (u64::from(peer.0) + 1) << 8)
+    }
+
+    /// `None` if none was waiting.
+    pub fn parts(self) -> Option<(Collective, Rank)> {
+        let peer = (self.0 >> 8).checked_sub(1)?;
+        Some((Collective::from_code(self.0 & 0xff), Rank(peer as u32)))
+    }
+}

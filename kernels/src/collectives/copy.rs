@@ -1,0 +1,77 @@
+//! Copies between a user's buffer and the staging window, by some of a block's threads.
+
+use outrigger_device::{Memory, Pod, grid};
+
+/// The threads that share a copy, and this one's place among them.
+#[derive(Clone, Copy)]
+pub(super) struct Crew {
+    index: usize,
+    size: usize,
+}
+
+impl Crew {
+    #[inline(always)]
+    pub fn whole_block() -> Self {
+        Self { index: grid::thread(), size: grid::threads() }
+    }
+
+    /// Divides the block's warps between `jobs` copies, so that small ones do not wait in line.
+    /// Returns this thread's crew, and the jobs that it takes.
+    #[inline(always)]
+    pub fn divide(jobs: usize) -> (Self, impl Iterator<Item = usize>) {
+        let (thread, warps) = (grid::thread() as u32, (grid::threads() as u32 / 32).max(1));
+        let crews = (jobs as u32).min(warps).max(1);
+        let size = (warps / crews).max(1) * 32;
+        let first = if thread / size < crews { (thread / size) as usize } else { jobs };
+        let crew = Self { index: (thread % size) as usize, size: size as usize };
+        (crew, every(first, crews as usize, jobs))
+    }
+
+    #[inline(always)]
+    pub fn leads(self) -> bool {
+        self.index == 0
+    }
+
+    /// Copies all of `from` to `to`, in the widest units that both are aligned for.
+    #[inline(always)]
+    pub fn copy(self, to: Memory<u8>, from: Memory<u8>) {
+        let done = match (to.as_ptr() as usize | from.as_ptr() as usize).trailing_zeros() {
+            4.. => self.copy_units::<u128>(to.cast(), from.cast()),
+            2.. => self.copy_units::<u32>(to.cast(), from.cast()),
+            _ => 0,
+        };
+        self.copy_units(to.slice(done..from.len()), from.slice(done..from.len()));
+    }
+
+    /// Returns the bytes copied. Four loads are in flight at a time, to hide their latency.
+    #[inline(always)]
+    fn copy_units<U: Pod>(self, to: Memory<U>, from: Memory<U>) -> usize {
+        let (to, len) = (to.slice(0..from.len()), from.len());
+        for first in every(self.index, 4 * self.size, len) {
+            let at = |turn: usize| first + turn * self.size;
+            let load = |turn| if at(turn) < len { from.get(at(turn)) } else { U::zeroed() };
+            let store = |turn, unit| {
+                if at(turn) < len {
+                    to.set(at(turn), unit);
+                }
+            };
+            let (a, b, c, d) = (load(0), load(1), load(2), load(3));
+            store(0, a);
+            store(1, b);
+            store(2, c);
+            store(3, d);
+        }
+        len * size_of::<U>()
+    }
+}
+
+/// `(first..end).step_by(step)`, without its division and its panic.
+#[inline(always)]
+pub(super) fn every(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+    let mut next = first;
+    core::iter::from_fn(move || {
+        let index = next;
+        next += step;
+        (index < end).then_some(index)
+    })
+}

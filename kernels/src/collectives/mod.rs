@@ -1,0 +1,19 @@
+//! The collectives' two kernels, written against the public device API alone.
+//!
+//! Users' buffers need not be windows, so data passes through a staging window. All counts that
+//! outlast a launch are in GPU memory, which lets a captured launch be replayed.
+
+mod call;
+mod copy;
+mod exchange;
+mod geometry;
+mod lockstep;
+mod reduce;
+
+pub use call::{Collective, Difference, ElementType, Reduction, Stall, What};
+pub use exchange::{Link, Message, exchange};
+pub use geometry::Geometry;
+pub use lockstep::{Parts, Plan, lockstep};
+
+/// The largest block of either kernel.
+pub const THREADS: usize = 512;
