@@ -10,6 +10,10 @@ use outrigger_shared::{Cause, Fault, FormatError, Limit, Operation, Rank, field,
 const POLLS_PER_CHECK: u64 = 32;
 /// After this many polls, some tens of microseconds, a wait leaves the memory system to others.
 const EAGER_POLLS: u64 = 256;
+const NAP_NANOS: u32 = 100;
+/// A producer without credit has a full queue ahead of it, and hundreds like it polling one word
+/// would slow the mover that they wait for.
+const CREDIT_NAP_NANOS: u32 = 1011;
 
 /// A rank's fault state, and the limit on waits.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +81,7 @@ impl Watch {
     /// For calls that a kernel may spin on: lets others run, and fails once the rank has faulted.
     #[inline(always)]
     pub(crate) fn polled(self) -> Result<(), Fault> {
-        arch::relax(false);
+        arch::relax(0);
         self.check()
     }
 
@@ -173,7 +177,11 @@ impl Watch {
                     )?;
                 }
             }
-            arch::relax(polls > EAGER_POLLS);
+            arch::relax(match doing.operation {
+                Operation::WaitCredit => CREDIT_NAP_NANOS,
+                _ if polls > EAGER_POLLS => NAP_NANOS,
+                _ => 0,
+            });
         }
     }
 

@@ -85,7 +85,7 @@ pub fn detect_overlap(comm: Comm, found: Memory<u32>) {
     // SAFETY: the launch holds the state.
     let leased = || unsafe { arch::load_u64(lease, Order::Relaxed, Scope::Gpu) } != 0;
     while !leased() && grid::nanos() - start < OVERLAP_NANOS / 2 {
-        arch::relax(true);
+        arch::relax(100);
     }
     found.set(0, leased().into());
 }

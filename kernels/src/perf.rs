@@ -2,8 +2,8 @@
 
 use outrigger_device::bytemuck::{Pod, Zeroable};
 use outrigger_device::{
-    Block, Caller, Comm, Counter, Fault, Fifo, Memory, ProxyTrigger, Rank, Sharing, Signal, Window,
-    grid, kernel,
+    Block, Caller, Comm, Counter, Fault, Fifo, Memory, ProxyTrigger, Rank, Sharing, Signal, Warp,
+    Window, grid, kernel,
 };
 
 const ARRIVED: Signal = Signal(0);
@@ -169,7 +169,7 @@ pub fn push(_: Comm, run: Run, fifo: Fifo, times: Memory<[u64; 2]>) -> Result<()
     })
 }
 
-/// Posts as fast as it can, and flushes. Adds have a lane for each block, since those of one lane
+/// Posts as fast as it can, and flushes. Adds have a lane for each warp, since those of one lane
 /// take effect in order.
 #[kernel(max_threads = 1024)]
 pub fn stream(
@@ -180,7 +180,9 @@ pub fn stream(
     times: Memory<[u64; 2]>,
 ) -> Result<(), Fault> {
     let (peer, bytes, signalled) = (run.peer, run.bytes as usize, run.op == op::PUT_SIGNAL);
-    let lane = |lanes: usize| if run.op == op::ATOMIC_ADD { grid::block() % lanes } else { 0 };
+    let lane = |lanes: usize| {
+        if run.op == op::ATOMIC_ADD { grid::global_thread() / 32 % lanes } else { 0 }
+    };
     let word = |source: usize| pattern(comm.rank(), source as u64 / 8);
     if !run.has(option::BY_GFD) {
         let port = comm.port(peer, lane(comm.channels()));
@@ -196,7 +198,7 @@ pub fn stream(
                     if signalled { port.put_with_signal(to, from) } else { port.put(to, from) }
                 }),
             }?;
-            port.by(Block).flush()
+            port.by(Warp).flush()
         });
     }
     let gin = comm.gin(lane(comm.contexts()));
@@ -224,7 +226,7 @@ pub fn stream(
             };
             post.post()
         })?;
-        gin.by(Block).flush()
+        gin.by(Warp).flush()
     })
 }
 

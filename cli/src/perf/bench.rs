@@ -4,7 +4,7 @@ use super::args::{Args, Op};
 use crate::job::Queue;
 use anyhow::Result;
 use outrigger::{
-    Backend, Buffer, Communicator, Grid, Launch, Mover, ProxyTrigger, Rank, Transport, Window,
+    Backend, Buffer, Builder, Communicator, Error, Grid, Launch, Mover, Rank, Transport, Window,
 };
 use outrigger_kernels::perf::meet;
 use serde_json::Value;
@@ -65,17 +65,24 @@ pub struct Job<'a> {
 
 const GPU_BLOCKS: usize = 32;
 
+/// Joins with up to `channels` channels to each peer. How many fit depends on the number of ranks,
+/// which under a launcher only joining reveals.
+fn join_with_channels(args: &Args, builder: Builder, channels: usize) -> Result<Vec<Communicator>> {
+    match args.job.join(builder.clone().channels(channels)) {
+        Err(error) if channels > 1 && matches!(error.downcast_ref(), Some(Error::Limit { .. })) => {
+            join_with_channels(args, builder, channels / 2)
+        }
+        joined => joined,
+    }
+}
+
 impl<'a> Job<'a> {
     pub fn join(args: &'a Args) -> Result<Self> {
         let (mut builder, blocks) = (Communicator::builder(), args.ctas.unwrap_or(GPU_BLOCKS));
+        let warps = blocks.saturating_mul(args.threads.unwrap_or(256).div_ceil(32)).min(256);
         match (args.op, args.queue()) {
             (Op::PutCounter, _) => builder = builder.contexts(blocks),
-            (Op::AtomicAdd, Queue::Gfd) => builder = builder.contexts(blocks.min(GPU_BLOCKS)),
-            (Op::AtomicAdd, Queue::Trigger) => {
-                // Under a launcher the number of ranks is not known yet; this many channels fit 32 of them.
-                let fitting = ProxyTrigger::CHANNELS as usize / args.job.ranks.unwrap_or(1).max(1);
-                builder = builder.channels(blocks.min(GPU_BLOCKS).min(fitting));
-            }
+            (Op::AtomicAdd, Queue::Gfd) => builder = builder.contexts(warps),
             _ => {}
         }
         if let Some(depth) = args.queue_depth {
@@ -85,7 +92,10 @@ impl<'a> Job<'a> {
                 builder.fifo_depth(depth)
             };
         }
-        let comms = args.job.join(builder)?;
+        let comms = match (args.op, args.queue()) {
+            (Op::AtomicAdd, Queue::Trigger) => join_with_channels(args, builder, warps)?,
+            _ => args.job.join(builder)?,
+        };
         Ok(Self {
             args,
             wrong: comms.iter().map(|comm| comm.window(2)).collect::<Result<_, _>>()?,

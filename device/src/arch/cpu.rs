@@ -208,7 +208,7 @@ pub fn nanos() -> u64 {
 }
 
 #[inline]
-pub fn relax(_long: bool) {
+pub fn relax(_nanos: u32) {
     sim::relax();
 }
 

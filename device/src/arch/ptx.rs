@@ -211,12 +211,12 @@ pub fn nanos() -> u64 {
     time
 }
 
-/// Goes in every polling loop. `long`: the wait has gone on for so long that a nap costs nothing.
+/// Goes in every polling loop, with a nap of about `nanos` nanoseconds if that is not 0.
 #[inline(always)]
-pub fn relax(long: bool) {
-    if long {
+pub fn relax(nanos: u32) {
+    if nanos > 0 {
         // SAFETY: touches no memory.
-        unsafe { asm!("nanosleep.u32 100;", options(nomem, nostack)) }
+        unsafe { asm!("nanosleep.u32 {};", in(reg32) nanos, options(nomem, nostack)) }
     }
 }
 

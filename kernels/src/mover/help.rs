@@ -30,7 +30,7 @@ pub unsafe fn share_out(state: u64, pieces: u32, threads: u32, scratch: u64) {
         while arch::thread() == 0
             && arch::load_u64(finished, Order::Acquire, Scope::Gpu) < pieces.into()
         {
-            arch::relax(false);
+            arch::relax(0);
         }
     }
 }
@@ -79,7 +79,7 @@ pub unsafe fn assist(
     seats: &Seats,
     favourite: u32,
     scratch: u64,
-    nap: bool,
+    nap: u32,
     leave: impl Fn(u64, u64) -> bool,
 ) {
     let (lanes, chosen) = (WARP >> (32 - seats.own), scratch + 16);

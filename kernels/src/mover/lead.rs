@@ -106,7 +106,7 @@ unsafe fn conduct(seats: &Seats, own_seat: u32, desk: Desk, resident: bool) {
                 return;
             }
             turn = if turn == seats.guests { 0 } else { turn + 1 };
-            arch::relax(false);
+            arch::relax(0);
         }
     }
 }
@@ -156,7 +156,7 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
             let count = arch::ballot(WARP, lane >= POLLED || !command.is_at(mine)).trailing_zeros();
             if count == 0 {
                 empty_polls += 1;
-                arch::relax(false);
+                arch::relax(0);
                 continue;
             }
             if count < POLLED {

@@ -32,6 +32,8 @@ pub const FEWEST_THREADS: u32 = 96;
 const LONGEST_VISIT_NANOS: u64 = 5_000_000;
 /// How long the boost waits for another batch before it leaves.
 const BOOST_LINGER_NANOS: u64 = 100_000;
+/// Its blocks are many, and all poll the same words.
+const BOOST_NAP_NANOS: u32 = 111;
 
 /// Every lane of a warp.
 const WARP: u32 = u32::MAX;
@@ -66,7 +68,7 @@ pub unsafe fn mover(_: Comm, seats: Seats, blocks: u32, longest: u64) {
         }
         let epoch = if arch::thread() == 0 { count_start() } else { 0 };
         let start = arch::nanos();
-        help::assist(&seats, seat, desk.scratch(), false, |_, _| {
+        help::assist(&seats, seat, desk.scratch(), 0, |_, _| {
             let ended = peek(stops) >= epoch;
             let faulted = peek(field!(state, RankState, fault)) != 0;
             arch::thread() == 0 && (ended | faulted | (arch::nanos() - start > longest))
@@ -84,13 +86,19 @@ pub unsafe fn boost(_: Comm, seats: Seats, generation: u64) {
     // SAFETY: see the module's doc.
     unsafe {
         // All blocks leave together, or the few that were last would stand in the next boost's way.
-        help::assist(&seats, arch::block() % seats.own.max(1), scratch, true, |state, idle| {
-            let (lease, last_closed) = (peek(field!(state, RankState, lease)), peek(closed));
-            let leave = (arch::ballot(lanes, lease != 0) == 0) | (idle > BOOST_LINGER_NANOS);
-            if leave && last_closed != generation {
-                arch::store_u64(closed, generation, Scope::Gpu);
-            }
-            leave | (last_closed == generation)
-        });
+        help::assist(
+            &seats,
+            arch::block() % seats.own.max(1),
+            scratch,
+            BOOST_NAP_NANOS,
+            |state, idle| {
+                let (lease, last_closed) = (peek(field!(state, RankState, lease)), peek(closed));
+                let leave = (arch::ballot(lanes, lease != 0) == 0) | (idle > BOOST_LINGER_NANOS);
+                if leave && last_closed != generation {
+                    arch::store_u64(closed, generation, Scope::Gpu);
+                }
+                leave | (last_closed == generation)
+            },
+        );
     }
 }

@@ -44,7 +44,7 @@ pub unsafe fn watch(state: u64, desk: Desk, duty: Duty) {
                 // This copies a fault that the host has found to GPU memory, where waits look for it.
                 let _ = Watch::new(state, Limit::NONE).check_host();
             }
-            arch::relax(false);
+            arch::relax(0);
         }
     }
 }
