@@ -13,7 +13,7 @@ const EAGER_POLLS: u64 = 256;
 const NAP_NANOS: u32 = 100;
 /// A producer without credit has a full queue ahead of it, and hundreds like it polling one word
 /// would slow the mover that they wait for.
-const CREDIT_NAP_NANOS: u32 = 1011;
+const CREDIT_NAP_NANOS: u32 = 1500;
 
 /// A rank's fault state, and the limit on waits.
 #[derive(Clone, Copy, Debug)]

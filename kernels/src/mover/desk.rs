@@ -4,7 +4,7 @@ use outrigger_device::internal::arch::{self, Scope};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use outrigger_shared::field;
 
-use outrigger_shared::state::{CopyTable, RankState};
+use outrigger_shared::state::{BATCH, CopyTable, RankState};
 
 #[repr(C)]
 pub struct DeskLayout {
@@ -19,6 +19,8 @@ pub struct DeskLayout {
     pub scratch: [u64; 3],
     /// Each warp's totals for a wide batch.
     pub totals: [u64; 32],
+    /// Each worker's command of the next wide batch.
+    pub ahead: [Command; BATCH],
 }
 
 /// The address of a [`DeskLayout`].

@@ -9,9 +9,10 @@ use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
 use outrigger_shared::state::{Mailbox, RankState};
 
-/// Slots that the conductor polls at once. Each further line of the ring makes every poll slower,
-/// and a second warp would not help: reads of one line of host memory go one at a time.
-const POLLED: u32 = 16;
+/// The fewest slots that the conductor polls at once: a put, its signal, its credit, and a gap.
+/// Each further line of the ring slows a poll, so it reads no more than recent batches needed.
+/// A second warp would not help: reads of one line of host memory go one at a time.
+const FEWEST_POLLED: u32 = 4;
 /// A stream of wide batches ends at one with fewer commands than this.
 const FEW: u32 = 64;
 /// It also comes up for air this often, to see whether the duty is over.
@@ -143,7 +144,7 @@ unsafe fn return_lease(ring: Ring, position: u64) {
 /// run. Returns the next position.
 #[inline(always)]
 unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 {
-    let (lane, mut empty_polls) = (arch::lane(), 0);
+    let (lane, mut empty_polls, mut polled) = (arch::lane(), 0, 32);
     // SAFETY: see the mover's doc.
     unsafe {
         let mut position = peek(field!(ring.state, RankState, position));
@@ -152,20 +153,26 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
             && arch::ballot(WARP, sentry::is_over(desk)) == 0
         {
             let mine = position + u64::from(lane);
-            let command = if lane < POLLED { ring.read(mine) } else { Command::MARK };
-            let count = arch::ballot(WARP, lane >= POLLED || !command.is_at(mine)).trailing_zeros();
+            let command = if lane < polled { ring.read(mine) } else { Command::MARK };
+            let count = arch::ballot(WARP, lane >= polled || !command.is_at(mine)).trailing_zeros();
             if count == 0 {
                 empty_polls += 1;
                 arch::relax(0);
                 continue;
             }
-            if count < POLLED {
-                position += u64::from(batch::run::<false>(ring, desk, position, command, count));
+            if count < 32 {
+                position +=
+                    u64::from(batch::run::<false>(ring, desk, position, command, count, || ()));
             } else {
                 batch::order(desk, batch::STREAM, ring.state, [position, 0]);
                 position = stream(ring.state, desk, position);
             }
             (batches, empty_polls) = (batches - 1, 0);
+            polled = match count {
+                _ if count == polled => 32,
+                _ if count < polled / 2 => FEWEST_POLLED.max(polled / 2),
+                _ => polled,
+            };
         }
         position
     }
@@ -176,27 +183,32 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
 unsafe fn stream(state: u64, desk: Desk, mut position: u64) -> u64 {
     // SAFETY: see the mover's doc.
     let ring = unsafe { Ring::of(state) };
-    let (thread, mut ahead, mut full) = (u64::from(arch::thread()), None, false);
+    let (thread, mut read_ahead, mut full) = (u64::from(arch::thread()), false, false);
+    let parked = field!(desk.0, DeskLayout, ahead) + 16 * thread;
     for _ in 0..BATCHES_PER_STREAM {
         // SAFETY: see the mover's doc.
         let count = unsafe {
-            let command = match ahead {
-                Some(command) => {
-                    // Makes the early read an acquire. Pairs with the producer's fence.
-                    fence(ring.scope());
-                    command
-                }
-                None => ring.read(position + thread),
+            let command = if read_ahead {
+                Command(arch::read_16(parked))
+            } else {
+                ring.read(position + thread)
             };
             let present = arch::ballot(WARP, !command.is_at(position + thread)).trailing_zeros();
-            // Once batches are full, the next one's trip across the bus overlaps with this one.
-            ahead = full.then(|| ring.read_early(position + u64::from(workers()) + thread));
-            batch::run::<true>(ring, desk, position, command, present)
+            // Once batches are full, the next one's trip across the bus overlaps with this one's
+            // small copies. It is then parked, as the large ones need every register.
+            let next = full.then(|| ring.read_early(position + u64::from(workers()) + thread));
+            batch::run::<true>(ring, desk, position, command, present, || {
+                if let Some(Command(words)) = next {
+                    arch::write_16(parked, words);
+                    // Makes the early read an acquire. Pairs with the producer's fence.
+                    fence(ring.scope());
+                }
+            })
         };
         position += u64::from(count);
         // An early read that was too early says nothing of the ring now.
         let was_full = core::mem::replace(&mut full, count == workers());
-        ahead = ahead.filter(|_| full);
+        read_ahead = was_full && full;
         if count < FEW && !was_full {
             break;
         }

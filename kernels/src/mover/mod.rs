@@ -33,7 +33,7 @@ const LONGEST_VISIT_NANOS: u64 = 5_000_000;
 /// How long the boost waits for another batch before it leaves.
 const BOOST_LINGER_NANOS: u64 = 100_000;
 /// Its blocks are many, and all poll the same words.
-const BOOST_NAP_NANOS: u32 = 111;
+const BOOST_NAP_NANOS: u32 = 100;
 
 /// Every lane of a warp.
 const WARP: u32 = u32::MAX;
