@@ -88,3 +88,51 @@ pub fn expand(options: TokenStream, function: TokenStream) -> syn::Result<TokenS
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_cannot_be_a_kernel_is_named() {
+        let plain = quote!(
+            fn k(comm: Comm) {}
+        );
+        for (options, function, named) in [
+            (
+                quote!(),
+                quote!(
+                    fn k<T>(comm: Comm, value: T) {}
+                ),
+                "generic",
+            ),
+            (
+                quote!(),
+                quote!(
+                    async fn k(comm: Comm) {}
+                ),
+                "async",
+            ),
+            (
+                quote!(),
+                quote!(
+                    fn k(self) {}
+                ),
+                "free function",
+            ),
+            (
+                quote!(),
+                quote!(
+                    fn k() {}
+                ),
+                "`Comm`",
+            ),
+            (quote!(threads = 32), plain.clone(), "`max_threads = N`"),
+            (quote!(max_threads = 0), plain.clone(), "1 to 1024"),
+            (quote!(max_threads = 1025), plain, "1 to 1024"),
+        ] {
+            let message = expand(options, function).unwrap_err().to_string();
+            assert!(message.contains(named), "{message}");
+        }
+    }
+}
