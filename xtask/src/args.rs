@@ -17,12 +17,14 @@ Usage: cargo xtask TASK [OPTIONS]
                     a git URL, and run a new project against that URL and the packages
   build-ptx         Write kernels/kernels.ptx, and assemble every kernel crate with ptxas
       --check         Write nothing; fail if kernels/kernels.ptx is stale
-      --only LIST     Some of: kernels, tests, examples
+      --only LIST     Some of: kernels, tests, examples, benches
       -v, --verbose   Print each kernel's registers, stack and spills
+  bench-peers       Time NCCL's device code beside ours, both posting to our proxy, on a GPU
   bundle            Put CUDA builds into one folder, for a GPU machine that has no Rust
       --out DIR       The folder [default: bundle]
       --only LIST     Some of: cli, examples, tests, benches, outside (what `outrigger new`
-                      writes), or single programs by name [default: cli,examples,tests]
+                      writes), or single programs by name
+                      [default: cli,examples,tests,bench-peers]
 
 Tools are installed in ~/.cache/outrigger; system packages only when run as root.
 With CI=true, a tool that cannot be installed is an error and not a skip.
@@ -30,6 +32,7 @@ With CI=true, a tool that cannot be installed is an error and not a skip.
 
 #[derive(Debug, PartialEq)]
 pub enum Task {
+    BenchPeers,
     BuildPtx(ptx::Options),
     Bundle(bundle::Options),
     Demo(Vec<OsString>),
@@ -46,6 +49,7 @@ impl Task {
             "demo" => return Ok(Self::Demo(args.collect())),
             "test" => return Ok(Self::Test(args.collect())),
             "help" | "-h" | "--help" => return Ok(Self::Help),
+            "bench-peers" => Self::BenchPeers,
             "build-ptx" => Self::BuildPtx(ptx::Options::default()),
             "bundle" => Self::Bundle(bundle::Options::default()),
             "lint" => Self::Lint,

@@ -7,18 +7,22 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
+use crate::install::Skips;
 use crate::process::{self, announce};
 use crate::workspace::{self, Package, Target, Workspace};
-use crate::{cuda, install, package, ptx};
+use crate::{cuda, install, nccl, package, ptx};
 
 /// A package's folder, the kinds of target taken from it, and their folder in the bundle.
-const PARTS: [(&str, &[&str], &str); 4] = [
+const PARTS: [(&str, &[&str], &str); 5] = [
     ("cli", &["bin"], ""),
     ("examples", &["bin", "example"], "examples"),
     ("tests", &["test"], "tests"),
     ("benches", &["bench"], "benches"),
+    ("benches", &["bin"], ""),
 ];
 const DEFAULT_PARTS: [&str; 3] = ["cli", "examples", "tests"];
+/// In every default bundle, though the rest of its part is not.
+const BENCH_PEERS: &str = "bench-peers";
 const SCRIPT: &str = "run-tests.sh";
 /// Lists the bundle's files, so that the next bundle can remove them and nothing else.
 const CONTENTS: &str = ".bundle-contents";
@@ -52,9 +56,16 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     if !outside.is_empty() {
         files.push((package::build_for_bundle(workspace)?, package::PROJECT.into()));
     }
+    if programs.iter().any(|it| [BENCH_PEERS, "operations"].contains(&&*it.target.name)) {
+        let mut skips = Skips::default();
+        if let Some(nvcc) = skips.unless("the NCCL client", install::nvcc())? {
+            files.push((nccl::client(workspace, &nvcc)?, nccl::FILE.into()));
+        }
+        skips.report();
+    }
     let bytes = write(&out, &files).with_context(|| format!("cannot fill {}", out.display()))?;
     let mebibytes = bytes as f64 / f64::from(1 << 20);
-    eprintln!("{} holds {} programs, {mebibytes:.1} MiB", out.display(), files.len());
+    eprintln!("{} holds {} files, {mebibytes:.1} MiB", out.display(), files.len());
     Ok(())
 }
 
@@ -79,7 +90,7 @@ fn select<'a>(mut programs: Vec<Program<'a>>, only: &[String]) -> Result<Vec<Pro
         bail!("`{name}` names nothing to bundle; the programs are: {}", known.join(", "));
     }
     programs.retain(|program| match only {
-        [] => DEFAULT_PARTS.contains(&program.part),
+        [] => DEFAULT_PARTS.contains(&program.part) || program.target.name == BENCH_PEERS,
         names => names.iter().any(|name| is_called(program, name)),
     });
     if programs.is_empty() {

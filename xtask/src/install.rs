@@ -85,8 +85,20 @@ pub fn ptxas() -> Result<PathBuf> {
     if find("micromamba").is_some() {
         return Ok(cuda_tools()?.join("bin/ptxas"));
     }
-    let ptxas = "nvidia/cu13/bin/ptxas";
-    Ok(cached("nvcc-13.0", ptxas, |dir| pip(dir, &["nvidia-cuda-nvcc==13.0.88"]))?.join(ptxas))
+    Ok(nvcc_wheels()?.join("ptxas"))
+}
+
+/// The CUDA C++ compiler, and the host compiler that it runs.
+pub fn nvcc() -> Result<PathBuf> {
+    system(&["c++"], &["g++"])?;
+    Ok(nvcc_wheels()?.join("nvcc"))
+}
+
+/// The folder of their programs.
+fn nvcc_wheels() -> Result<PathBuf> {
+    let wheels = [&["nvidia-cuda-nvcc==13.0.88", "nvidia-nvvm==13.0.88"], &CUDA_HEADER_WHEELS[..]];
+    let dir = cached("nvcc-13.0", "nvidia/cu13/nvvm/bin/cicc", |dir| pip(dir, &wheels.concat()))?;
+    Ok(dir.join("nvidia/cu13/bin"))
 }
 
 /// The include folders of NCCL and of CUDA.

@@ -6,6 +6,7 @@ mod cuda;
 mod demo;
 mod install;
 mod lint;
+mod nccl;
 mod package;
 mod process;
 mod protocol;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     match task {
+        Task::BenchPeers => nccl::bench(&Workspace::load()?),
         Task::BuildPtx(options) => ptx::run(&Workspace::load()?, &options),
         Task::Bundle(options) => bundle::run(&Workspace::load()?, &options),
         Task::Demo(args) => demo::run(&Workspace::load()?, &args),

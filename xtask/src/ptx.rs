@@ -12,7 +12,7 @@ use crate::ptxas;
 use crate::workspace::{Package, Workspace};
 
 /// The folders whose library is a kernel crate.
-const KERNEL_FOLDERS: [&str; 3] = ["kernels", "tests", "examples"];
+const KERNEL_FOLDERS: [&str; 4] = ["kernels", "tests", "examples", "benches"];
 /// The built-in kernels ship as PTX, so that their users need no PTX toolchain.
 pub const COMMITTED: &str = "kernels/kernels.ptx";
 

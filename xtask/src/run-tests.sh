@@ -12,6 +12,7 @@ export PATH="$here:$PATH"
 export OUTRIGGER_TEST_REQUIRE="${OUTRIGGER_TEST_REQUIRE-gpu}"
 # Tests that share a GPU starve each other's resident kernels.
 export RUST_TEST_THREADS="${RUST_TEST_THREADS:-1}"
+[ ! -f "$here/nccl-client.ptx" ] || export OUTRIGGER_NCCL_CLIENT="$here/nccl-client.ptx"
 
 programs=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do

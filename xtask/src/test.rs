@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::install::{self, Skips};
 use crate::process::{self, announce};
 use crate::workspace::Workspace;
-use crate::{cuda, protocol, ptx};
+use crate::{cuda, nccl, protocol, ptx};
 
 /// Lists what the tests may not skip for lack of.
 const REQUIRE: &str = "OUTRIGGER_TEST_REQUIRE";
@@ -27,6 +27,9 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     let mut cargo = workspace.cargo("test");
     cargo.args(["--workspace", "--no-fail-fast"]);
     provide_tools(&mut cargo, &mut skips)?;
+    if let Some(nvcc) = skips.unless("the NCCL client", install::nvcc())? {
+        cargo.env(nccl::VARIABLE, nccl::client(workspace, &nvcc)?);
+    }
 
     if skips.unless("the PTX checks and the GPU tests", install::toolchain())?.is_some() {
         ptx::build(workspace, &ptx::Options { check: true, ..Default::default() }, &mut skips)?;
@@ -39,10 +42,13 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     }
 
     announce("running the tests");
-    let mut over_ucx = workspace.cargo("test");
-    over_ucx
-        .args(cargo.get_args().skip_while(|arg| *arg != "--workspace"))
-        .envs(cargo.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let [mut over_ucx, mut benchmarks] = [(); 2].map(|()| {
+        let mut again = workspace.cargo("test");
+        again
+            .args(cargo.get_args().skip_while(|arg| *arg != "--workspace"))
+            .envs(cargo.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        again
+    });
     let mut outcome = process::run(cargo.args(args));
     // A unit test cannot skip itself at run time, so those that need UCX are marked as ignored.
     if args.is_empty() && process::find("ucx_info").is_some() {
@@ -52,6 +58,11 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
             "--ignored",
             "transport::ucx",
         ])));
+    }
+    // Criterion knows few of the test harness's options.
+    if args.is_empty() {
+        announce("running each benchmark once");
+        outcome = outcome.and(process::run(benchmarks.arg("--bench=suite")));
     }
     skips.report();
     check_protocol(workspace).and(outcome)

@@ -1,0 +1,51 @@
+//! The CUDA C++ client that posts through NCCL's device code, and `cargo xtask bench-peers`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::process::{self, announce};
+use crate::workspace::Workspace;
+use crate::{cuda, install};
+
+/// Tells the tests and `bench-peers` where the client is.
+pub const VARIABLE: &str = "OUTRIGGER_NCCL_CLIENT";
+pub const FILE: &str = "nccl-client.ptx";
+const SOURCE: &str = "tests/nccl/client.cu";
+const INCLUDE: &str = "device/include";
+
+/// Compiles the client to PTX with `nvcc`, unless that is done already.
+pub fn client(workspace: &Workspace, nvcc: &Path) -> Result<PathBuf> {
+    let (source, include) = (workspace.root.join(SOURCE), workspace.root.join(INCLUDE));
+    let ptx = workspace.target_dir.join(FILE);
+    let changed = |file: &Path| fs::metadata(file).and_then(|about| about.modified()).ok();
+    if changed(&ptx) > changed(&source).max(changed(&include.join("outrigger.cuh"))) {
+        return Ok(ptx);
+    }
+    let (headers, _) = install::nccl_headers()?;
+    announce("compiling the NCCL client");
+    fs::create_dir_all(&workspace.target_dir)?;
+    let partial = ptx.with_extension("partial");
+    let mut command = Command::new(nvcc);
+    command.args(["--ptx", "-arch=sm_80", "-std=c++17", "--expt-relaxed-constexpr"]);
+    command.arg("-I").arg(headers).arg("-I").arg(include).arg("-o").arg(&partial).arg(source);
+    process::run(&mut command)?;
+    fs::rename(partial, &ptx)?;
+    Ok(ptx)
+}
+
+pub fn bench(workspace: &Workspace) -> Result<()> {
+    ensure!(
+        cuda::driver().is_some(),
+        "this machine has no NVIDIA GPU with a driver; `cargo xtask bundle --only bench-peers` \
+         builds the program for one that has"
+    );
+    install::toolchain()?;
+    let package = workspace.require("benches")?;
+    let mut cargo = workspace.cargo("run");
+    cargo.args(["--release", "--bin=bench-peers", "--package", &package.name]);
+    cuda::enable(&mut cargo, [package])?;
+    process::run(cargo.env(VARIABLE, client(workspace, &install::nvcc()?)?))
+}
