@@ -13,8 +13,15 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-/// A launch's number on its rank, once it has been submitted; `None` if it was captured.
-type Ticket = Arc<OnceLock<Result<Option<u64>>>>;
+/// A launch that has been submitted.
+#[derive(Clone, Copy)]
+struct Submitted {
+    /// Its number on its rank; `None` if it was captured.
+    number: Option<u64>,
+    grid: Grid,
+}
+
+type Ticket = Arc<OnceLock<Result<Submitted>>>;
 
 /// A kernel that has been launched. Dropping this does not stop it.
 #[derive(Clone)]
@@ -40,7 +47,7 @@ impl Launch {
     /// Fails if the communicator has faulted.
     pub fn wait(&self) -> Result<()> {
         match self.ticket.get().cloned() {
-            Some(ticket) => self.member.wait(ticket?.ok_or_else(|| {
+            Some(ticket) => self.member.wait(ticket?.number.ok_or_else(|| {
                 Error::Invalid(
                     "a captured launch runs when its graph does; synchronize after that".into(),
                 )
@@ -50,6 +57,12 @@ impl Launch {
             )),
         }
     }
+}
+
+/// The blocks and threads of a launch that has been submitted.
+pub fn shape_of(launch: &Launch) -> Option<(usize, usize)> {
+    let Submitted { grid, .. } = launch.ticket.get()?.as_ref().ok()?;
+    Some((grid.blocks, grid.threads))
 }
 
 impl fmt::Debug for Launch {
@@ -203,8 +216,8 @@ pub(crate) fn submit(pending: Vec<Pending>) -> Result<()> {
                 members.push(member);
                 members.len() - 1
             });
+        tickets.push((ticket, index, call.grid));
         works[index].calls.push(call);
-        tickets.push((ticket, index));
     }
     for member in
         members.iter().filter(|member| members.len() < member.seat.placement.sharing as usize)
@@ -212,8 +225,9 @@ pub(crate) fn submit(pending: Vec<Pending>) -> Result<()> {
         member.launched_alone.store(true, Ordering::Relaxed);
     }
     let numbers = connected.and_then(|()| backend::submit(works));
-    for (ticket, index) in tickets {
-        ticket.get_or_init(|| numbers.as_ref().map(|numbers| numbers[index]).map_err(Error::clone));
+    for (ticket, index, grid) in tickets {
+        let submitted = numbers.as_ref().map(|numbers| Submitted { number: numbers[index], grid });
+        ticket.get_or_init(|| submitted.map_err(Error::clone));
     }
     members.iter().for_each(|member| member.engine.reap());
     numbers.map(drop)

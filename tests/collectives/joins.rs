@@ -7,7 +7,9 @@ use outrigger::{group, group_end, group_start};
 use outrigger_tests::collectives::touch;
 use outrigger_tests::harness::{Setup, Test, on_all};
 use outrigger_tests::test;
-use std::time::Duration;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs};
 
 pub fn tests() -> Vec<Test> {
     let tests = [
@@ -17,7 +19,8 @@ pub fn tests() -> Vec<Test> {
         test!(a_failed_launch_cancels_the_joins),
         test!(a_group_holds_1024_joins_and_communicators),
     ];
-    tests.into_iter().map(|test| test.only(Setup::is_plain)).collect()
+    let alone = test!(a_failed_group_leaves_no_thread).only(|setup| setup.name == "cpu");
+    tests.into_iter().map(|test| test.only(Setup::is_plain)).chain([alone]).collect()
 }
 
 fn new_id() -> Result<UniqueId> {
@@ -66,6 +69,30 @@ fn a_join_that_fails_releases_the_others(setup: &Setup) -> Result<()> {
     let error = refusal(group_end());
     assert_says(&error, "contexts");
     assert_all_failed(joins, &error);
+    Ok(())
+}
+
+/// Runs in a process of its own, where no other test starts threads.
+fn a_failed_group_leaves_no_thread(setup: &Setup) -> Result<()> {
+    const ALONE: &str = "OUTRIGGER_TEST_ALONE";
+    if env::var_os(ALONE).is_none() {
+        let mut command = Command::new(env::current_exe().expect("the test has a path"));
+        command.args(["--exact", "a_failed_group_leaves_no_thread::cpu"]).env(ALONE, "1");
+        let output = command.arg("--test-threads=1").output().expect("the test starts");
+        assert_says(&String::from_utf8_lossy(&output.stdout), "ok. 1 passed");
+        return Ok(());
+    }
+    let threads = || fs::read_dir("/proc/self/task").expect("threads are listed").count();
+    let before = threads();
+    a_rank_that_never_comes_fails_the_group(setup)?;
+    a_join_that_fails_releases_the_others(setup)?;
+    a_failed_launch_cancels_the_joins(setup)?;
+    // A thread that has been joined may be listed for a moment longer.
+    let start = Instant::now();
+    while threads() > before && start.elapsed() < Duration::from_secs(2) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    assert_eq!(threads(), before);
     Ok(())
 }
 

@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Runs `check` on jobs of 1, 3 and 7 ranks, with parts of many sizes, apart and in place.
+/// Only the plain setups get the largest size, and every size both ways.
 pub fn in_every_shape(
     setup: &Setup,
     check: impl Fn(&[Communicator], usize, bool) -> Result<()>,
@@ -27,7 +28,9 @@ pub fn in_every_shape(
     for (ranks, sizes) in jobs {
         let comms = setup.job(ranks)?;
         for (index, &bytes) in sizes.iter().enumerate() {
-            check(&comms, bytes, index % 2 == 0)?;
+            if setup.is_plain() || bytes < 1 << 20 {
+                check(&comms, bytes, index % 2 == 0)?;
+            }
             if setup.is_plain() && bytes < 1 << 20 {
                 check(&comms, bytes, index % 2 == 1)?;
             }

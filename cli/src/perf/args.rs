@@ -38,8 +38,32 @@ pub enum Op {
     Pingpong,
     /// Empty kernels with their movers, back to back
     Launch,
+    /// The collective that moves no data
+    Barrier,
+    /// From rank 0 to all
+    Broadcast,
+    /// A size is the output's
+    AllGather,
+    /// Sums of f32; a size is the input's
+    ReduceScatter,
+    /// Sums of f32
+    AllReduce,
+    /// Equal parts; a size is the whole buffer's
+    AllToAll,
+    /// Each rank sends to the next, and receives from the one before
+    Sendrecv,
     /// A mixture-of-experts dispatch and combine; a size is one token's [default: 14k on a GPU]
     Moe,
+}
+
+impl Op {
+    pub fn is_collective(self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Barrier | Broadcast | AllGather | ReduceScatter | AllReduce | AllToAll | Sendrecv
+        )
+    }
 }
 
 impl fmt::Display for Op {
@@ -117,6 +141,7 @@ pub struct Args {
 impl Args {
     fn needs_gfd(&self) -> bool {
         matches!(self.op, Op::PutCounter | Op::PutValue | Op::Get | Op::Moe)
+            || self.op.is_collective()
     }
 
     pub fn queue(&self) -> Queue {
@@ -144,8 +169,8 @@ impl Args {
             "pingpong runs in one block"
         );
         ensure!(
-            op != Op::Moe || self.ctas.or(self.threads).is_none(),
-            "moe chooses its own blocks and threads"
+            (op != Op::Moe && !op.is_collective()) || self.ctas.or(self.threads).is_none(),
+            "{op} chooses its own blocks and threads"
         );
         for (flag, value) in [
             ("-n", self.iters.map(|iters| iters as usize)),
@@ -180,7 +205,7 @@ impl Args {
             Ok(sizes)
         };
         match self.op {
-            Op::Launch => Ok(vec![0]),
+            Op::Launch | Op::Barrier => Ok(vec![0]),
             Op::Push => Ok(vec![if self.queue() == Queue::Gfd { 64 } else { 16 }]),
             Op::Moe if self.minbytes.or(self.maxbytes).is_none() => {
                 Ok(vec![2 * moe_shape(on_gpu).hidden as u64])

@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod collectives;
 mod launch;
 mod moe;
 mod plot;
@@ -25,6 +26,7 @@ pub fn run(args: &Args) -> Result<()> {
         Op::Push if args.queue() == crate::job::Queue::Trigger => Box::new(push::Push::new(&job)?),
         Op::Moe => Box::new(moe::Moe(&job)),
         Op::Launch => Box::new(launch::Launches::new(&job)?),
+        op if op.is_collective() => Box::new(collectives::Collectives::new(&job, &sizes)?),
         _ => Box::new(transfers::Transfers::new(&job, &sizes)?),
     };
     let mut rows = Vec::new();

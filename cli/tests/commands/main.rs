@@ -3,6 +3,7 @@
 mod demo;
 mod doctor;
 mod new;
+mod perf_collectives;
 mod perf_moe;
 
 use std::path::Path;
