@@ -1,6 +1,6 @@
 //! The flags that say which ranks a command runs on.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use outrigger::{Backend, Builder, Communicator, Mover, Transport};
 use std::fmt;
 
@@ -35,7 +35,15 @@ impl JobArgs {
         if let Some(transport) = self.transport {
             builder = builder.transport(transport);
         }
-        Ok(builder.local(self.ranks.unwrap_or(2))?)
+        let Some(launched) = outrigger::internal::launched_ranks()? else {
+            return Ok(builder.local(self.ranks.unwrap_or(2))?);
+        };
+        let asked = self.ranks.unwrap_or(launched);
+        ensure!(
+            asked == launched,
+            "--ranks is {asked}, but the launcher started {launched}; leave --ranks out"
+        );
+        Ok(vec![builder.from_env()?])
     }
 }
 

@@ -7,6 +7,7 @@ mod doctor;
 mod job;
 mod new;
 mod perf;
+mod run;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -25,6 +26,7 @@ enum Command {
     Doctor(doctor::Args),
     New(new::Args),
     Perf(perf::Args),
+    Run(run::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +35,10 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
         Command::New(args) => new::run(&args),
         Command::Perf(args) => perf::run(&args),
+        Command::Run(args) => match run::run(&args) {
+            Ok(status) => return status,
+            Err(error) => Err(anyhow::Error::new(error).context("cannot start the job")),
+        },
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

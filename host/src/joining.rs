@@ -90,3 +90,8 @@ impl Builder {
         Ok(Joining(outcome))
     }
 }
+
+/// How many ranks a launcher started, if this process is one of several.
+pub fn launched_ranks() -> Result<Option<usize>> {
+    Ok(Place::from_env().map_err(JoinError::public)?.map(|place| place.size as usize))
+}

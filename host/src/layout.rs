@@ -213,3 +213,24 @@ impl Layout {
         image
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Wishes;
+
+    #[test]
+    fn a_ranks_memory_is_what_the_cluster_manual_says() {
+        for (ranks, contexts) in [(1, 0), (8, 64), (1024, 4)] {
+            let wishes = Wishes { contexts: Some(contexts), ..Wishes::default() };
+            let settings = wishes.settle(ranks).unwrap();
+            let Settings { ranks, contexts, signals, counters, channels, .. } = settings;
+            let (layout, queues) = (Layout::new(&settings), (contexts + 1) * ranks);
+            let for_peers = 8212 * ranks + 24 * (queues + channels * ranks);
+            let on_gpu = for_peers + contexts * (16 * signals + 8 * counters + 48) + 27_000;
+            assert!(layout.control_bytes.abs_diff(on_gpu.into()) < 2048, "{ranks} ranks");
+            let slots = 64 * settings.queue_depth * queues + 16 * settings.fifo_depth;
+            assert_eq!(layout.pinned_bytes, u64::from(slots) + (1 << 20) + 1280);
+        }
+    }
+}

@@ -96,6 +96,7 @@ pub mod internal {
     pub use crate::communicator::with_proxy_stopped;
     #[cfg(fuzzing)]
     pub use crate::job::fuzz::decode_anything as fuzz_job;
+    pub use crate::joining::launched_ranks;
     pub use crate::launch::shape_of;
     pub use crate::mock::MockGpu;
     pub use crate::settings::parse::{count as parse_count, limit as parse_limit};

@@ -18,20 +18,24 @@ mod windows;
 
 use outrigger_tests::harness::Test;
 
+fn across_processes(tests: Vec<Test>) -> Vec<Test> {
+    tests.into_iter().map(Test::across_processes).collect()
+}
+
 fn main() {
     let areas = [
-        atomics::tests(),
+        across_processes(atomics::tests()),
         extremes::tests(),
         fifo::tests(),
         footprint::tests(),
-        gin::tests(),
+        across_processes(gin::tests()),
         nccl::tests(),
-        ordering::tests(),
-        ports::tests(),
+        across_processes(ordering::tests()),
+        across_processes(ports::tests()),
         programs::tests(),
         refusals::tests(),
-        threads::tests(),
-        transfers::tests().into_iter().map(Test::across_processes).collect(),
+        across_processes(threads::tests()),
+        across_processes(transfers::tests()),
         ucx::tests(),
         windows::tests(),
     ];

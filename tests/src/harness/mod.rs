@@ -120,6 +120,7 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
             });
         }
     }
+    reasons.retain(|_| !processes::is_hired());
     reasons.iter().for_each(|reason| eprintln!("skipping what {reason}"));
     libtest_mimic::run(&Arguments::from_args(), trials).exit()
 }

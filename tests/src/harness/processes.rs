@@ -35,6 +35,11 @@ impl Drop for Crew {
     }
 }
 
+/// Whether another process runs the tests, and started this one for a rank.
+pub(super) fn is_hired() -> bool {
+    env::var_os(RANK).is_some()
+}
+
 /// Runs the test called `name`, and fails if it does in any process.
 pub(super) fn run(name: &str, test: impl FnOnce() -> Result<()>) -> Result<()> {
     struct Dismiss;
