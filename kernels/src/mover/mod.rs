@@ -30,8 +30,9 @@ pub const FEWEST_THREADS: u32 = 96;
 
 /// Short, because `cudaFree` waits for every kernel.
 const LONGEST_VISIT_NANOS: u64 = 5_000_000;
-/// How long the boost waits for another batch before it leaves.
-const BOOST_LINGER_NANOS: u64 = 100_000;
+/// How long the boost waits for another batch: longer than a leader takes to fetch one, but short,
+/// because the next wide kernel may be waiting for its room.
+const BOOST_LINGER_NANOS: u64 = 15_000;
 /// Its blocks are many, and all poll the same words.
 const BOOST_NAP_NANOS: u32 = 100;
 
