@@ -17,6 +17,8 @@ macro_rules! field {
 
 /// The most commands in one of the mover's batches.
 pub const BATCH: usize = 1024;
+/// The most commands that a mover reads ahead.
+pub const MIRRORED: usize = 4 * BATCH;
 /// The most resident mover blocks for one rank.
 pub const MOST_MOVER_BLOCKS: usize = 32;
 
@@ -105,6 +107,12 @@ pub struct RankState {
     pub starts: [u64; MOST_MOVER_BLOCKS],
     /// The open batch.
     pub table: CopyTable,
+    /// The leader's position when it last found the ring crowded.
+    pub wanted: Line<u64>,
+    /// The mirror holds the commands from `wanted` up to here.
+    pub mirrored: Line<u64>,
+    /// Commands that have been read ahead.
+    pub mirror: [[u64; 2]; MIRRORED],
 }
 
 /// What one thread was doing when it met a fault.
@@ -148,4 +156,4 @@ pub struct Mailbox {
 
 const_assert_eq!(size_of::<FifoState>(), 384);
 const_assert_eq!(size_of::<Mailbox>(), 1152);
-const_assert_eq!(size_of::<RankState>(), 22400);
+const_assert_eq!(size_of::<RankState>(), 88192);

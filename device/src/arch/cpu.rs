@@ -90,12 +90,6 @@ pub unsafe fn load_pair(address: u64) -> [u64; 2] {
 }
 
 #[inline]
-pub unsafe fn peek_pair(address: u64) -> [u64; 2] {
-    // SAFETY: the caller vouches for the address.
-    unsafe { load_pair(address) }
-}
-
-#[inline]
 pub unsafe fn store_pair(address: u64, [first, second]: [u64; 2]) {
     sim::count_write();
     // SAFETY: the caller vouches for the address.

@@ -144,8 +144,6 @@ macro_rules! pair_loads {
 }
 
 pair_loads! {
-    /// [`load_pair`] without the acquire.
-peek_pair "ld.relaxed.sys.global.v2.u64";
     read_16 "ld.v2.u64";
     /// Global memory only, and past the first-level cache.
     stream_read_16 "ld.global.cg.v2.u64";

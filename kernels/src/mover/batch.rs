@@ -114,7 +114,6 @@ pub unsafe fn copy_together(state: u64, desk: Desk, pieces: u32) {
 
 /// Runs the commands from `position` up to the first gap, and returns how many there were. This
 /// warp has `present` of them. `WIDE`: all workers are here, and not just the conductor.
-/// `meanwhile` runs once the small copies are on their way.
 #[inline(always)]
 pub unsafe fn run<const WIDE: bool>(
     ring: Ring,
@@ -122,7 +121,6 @@ pub unsafe fn run<const WIDE: bool>(
     position: u64,
     command: Command,
     present: u32,
-    meanwhile: impl FnOnce(),
 ) -> u32 {
     let (lane, warp) = (arch::lane(), if WIDE { arch::thread() / 32 } else { 0 });
     let sync = || if WIDE { arch::sync_some(workers()) } else { arch::sync_warp(WARP) };
@@ -177,7 +175,6 @@ pub unsafe fn run<const WIDE: bool>(
             earlier_pieces = if pieces > 0 { sum_below(warp, total >> 32) } else { 0 };
             write_small(mine);
         }
-        meanwhile();
 
         if !WIDE && copiers.is_power_of_two() && pieces <= workers() / 32 {
             let only = Command(arch::shuffle(WARP, command.0, copiers.trailing_zeros()));

@@ -4,7 +4,7 @@ use outrigger_device::internal::arch::{self, Scope};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use outrigger_shared::field;
 
-use outrigger_shared::state::{BATCH, CopyTable, RankState};
+use outrigger_shared::state::{CopyTable, RankState};
 
 #[repr(C)]
 pub struct DeskLayout {
@@ -19,8 +19,6 @@ pub struct DeskLayout {
     pub scratch: [u64; 3],
     /// Each warp's totals for a wide batch.
     pub totals: [u64; 32],
-    /// Each worker's command of the next wide batch.
-    pub ahead: [Command; BATCH],
 }
 
 /// The address of a [`DeskLayout`].
@@ -72,13 +70,6 @@ impl Ring {
     pub unsafe fn read(self, position: u64) -> Command {
         // SAFETY: the slot is in the ring.
         Command(unsafe { arch::load_pair(self.slot(position)) })
-    }
-
-    /// A read that the thread does not wait for. A fence must come before the command is run.
-    #[inline(always)]
-    pub unsafe fn read_early(self, position: u64) -> Command {
-        // SAFETY: the slot is in the ring.
-        Command(unsafe { arch::peek_pair(self.slot(position)) })
     }
 
     /// The narrowest scope that includes every rank.

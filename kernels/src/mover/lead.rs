@@ -2,7 +2,7 @@
 
 use super::desk::{Desk, DeskLayout, Ring, workers};
 use super::sentry::{self, Duty};
-use super::{WARP, batch, peek};
+use super::{WARP, batch, fetch, peek};
 use outrigger_device::internal::arch::{self, Scope, fence};
 use outrigger_shared::command::Command;
 use outrigger_shared::field;
@@ -161,8 +161,7 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
                 continue;
             }
             if count < 32 {
-                position +=
-                    u64::from(batch::run::<false>(ring, desk, position, command, count, || ()));
+                position += u64::from(batch::run::<false>(ring, desk, position, command, count));
             } else {
                 batch::order(desk, batch::STREAM, ring.state, [position, 0]);
                 position = stream(ring.state, desk, position);
@@ -183,34 +182,19 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
 unsafe fn stream(state: u64, desk: Desk, mut position: u64) -> u64 {
     // SAFETY: see the mover's doc.
     let ring = unsafe { Ring::of(state) };
-    let (thread, mut read_ahead, mut full) = (u64::from(arch::thread()), false, false);
-    let parked = field!(desk.0, DeskLayout, ahead) + 16 * thread;
     for _ in 0..BATCHES_PER_STREAM {
+        let mine = position + u64::from(arch::thread());
         // SAFETY: see the mover's doc.
-        let count = unsafe {
-            let command = if read_ahead {
-                Command(arch::read_16(parked))
-            } else {
-                ring.read(position + thread)
-            };
-            let present = arch::ballot(WARP, !command.is_at(position + thread)).trailing_zeros();
-            // Once batches are full, the next one's trip across the bus overlaps with this one's
-            // small copies. It is then parked, as the large ones need every register.
-            let next = full.then(|| ring.read_early(position + u64::from(workers()) + thread));
-            batch::run::<true>(ring, desk, position, command, present, || {
-                if let Some(Command(words)) = next {
-                    arch::write_16(parked, words);
-                    // Makes the early read an acquire. Pairs with the producer's fence.
-                    fence(ring.scope());
-                }
-            })
-        };
-        position += u64::from(count);
-        // An early read that was too early says nothing of the ring now.
-        let was_full = core::mem::replace(&mut full, count == workers());
-        read_ahead = was_full && full;
-        if count < FEW && !was_full {
-            break;
+        unsafe {
+            let command = fetch::read(ring, mine);
+            let present = arch::ballot(WARP, !command.is_at(mine)).trailing_zeros();
+            let count = batch::run::<true>(ring, desk, position, command, present);
+            position += u64::from(count);
+            if count < FEW {
+                break;
+            } else if count == workers() && arch::thread() == 0 {
+                fetch::ask(state, position);
+            }
         }
     }
     position

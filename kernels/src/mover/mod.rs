@@ -2,7 +2,7 @@
 //!
 //! A rank's first block *leads*. Its first warp, the *conductor*, polls the ring across the bus and
 //! runs small batches alone; the other *workers* join it for large ones; a *sentry* watches for the
-//! end. Other blocks, resident or of the boost, only help to copy.
+//! end. Other blocks, resident or of the boost, help to copy, and one reads ahead.
 //!
 //! Every address here comes from the host: from a launch that holds the rank's state, or from a
 //! command that the proxy has checked and whose window it holds until the command is done. That
@@ -11,11 +11,14 @@
 mod batch;
 mod copy;
 mod desk;
+mod fetch;
 mod help;
 mod lead;
 mod sentry;
 
+use core::cell::Cell;
 use desk::{Desk, DeskLayout};
+use fetch::Fetcher;
 use outrigger_device::internal::arch::{self, Order, Scope};
 use outrigger_device::{Comm, kernel, shared};
 use outrigger_shared::field;
@@ -68,12 +71,22 @@ pub unsafe fn mover(_: Comm, seats: Seats, blocks: u32, longest: u64) {
             });
         }
         let epoch = if arch::thread() == 0 { count_start() } else { 0 };
-        let start = arch::nanos();
-        help::assist(&seats, seat, desk.scratch(), 0, |_, _| {
-            let ended = peek(stops) >= epoch;
-            let faulted = peek(field!(state, RankState, fault)) != 0;
-            arch::thread() == 0 && (ended | faulted | (arch::nanos() - start > longest))
-        });
+        let (start, fetcher, due) = (arch::nanos(), Fetcher::new(state), Cell::new(false));
+        loop {
+            help::assist(&seats, seat, desk.scratch(), 0, |_, _| {
+                if arch::thread() != 0 {
+                    return false;
+                }
+                let (stopped, fault) = (peek(stops), peek(field!(state, RankState, fault)));
+                let wanted = part == 1 && fetcher.is_due();
+                let over = (stopped >= epoch) | (fault != 0) | (arch::nanos() - start > longest);
+                due.set(wanted && !over);
+                wanted | over
+            });
+            if !fetcher.fetch(due.get(), field!(desk.0, DeskLayout, totals)) {
+                return;
+            }
+        }
     }
 }
 
