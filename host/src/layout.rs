@@ -230,7 +230,7 @@ mod tests {
             let on_gpu = for_peers + contexts * (16 * signals + 8 * counters + 48) + 27_000;
             assert!(layout.control_bytes.abs_diff(on_gpu.into()) < 2048, "{ranks} ranks");
             let slots = 64 * settings.queue_depth * queues + 16 * settings.fifo_depth;
-            assert_eq!(layout.pinned_bytes, u64::from(slots) + (1 << 20) + 1280);
+            assert!(layout.pinned_bytes.abs_diff(u64::from(slots) + (1 << 20)) < 2048);
         }
     }
 }

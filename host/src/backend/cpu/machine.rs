@@ -119,7 +119,10 @@ fn run(seats: &[&Seat], streams: Vec<Vec<sim::Grid<'_>>>, seed: Option<u64>) {
         seats[stream / 2].health.fail(Cause::Deadlock, stopped.to_string());
     }
     for seat in seats {
-        seat.health.fail(Cause::Aborted, stopped.to_string());
+        // A visitor may be abandoned because its rank has closed, which must not fault the job.
+        if !seat.health.is_over() {
+            seat.health.fail(Cause::Aborted, stopped.to_string());
+        }
         // No finish will count the launches that are left, and none of them can be waited for.
         seat.launched.store(0, Ordering::Relaxed);
     }
