@@ -86,7 +86,7 @@ impl Command {
     /// The parity bit of `position`: 1 on even laps, so that a zeroed ring is empty.
     #[inline(always)]
     pub const fn lap(position: u64) -> u64 {
-        !position / RING_SLOTS & 1
+        (!position / RING_SLOTS) & 1
     }
 
     /// Whether both words were written for `position`.

@@ -57,7 +57,7 @@ pub(crate) enum Pause {
 #[derive(Default)]
 pub(crate) struct SharedMemory {
     pub dynamic_bytes: usize,
-    pub arrays: RefCell<Vec<(usize, Box<[Cell<u128>]>)>>,
+    pub arrays: RefCell<Vec<(usize, Array)>>,
 }
 
 pub(crate) struct Context {
@@ -143,3 +143,6 @@ impl Drop for Fiber<'_> {
         }
     }
 }
+
+/// A shared array, in units that align it to 16 bytes.
+type Array = Box<[Cell<u128>]>;
