@@ -110,7 +110,7 @@ fn build_seat(
         rank: rank.0,
         far: (placement.sharing < settings.ranks || remote.is_some()).into(),
         // About what the resident blocks copy in the time that the boost takes to start.
-        boost_above: 128 * mover_blocks.min(4),
+        boost_above: 48 * mover_blocks.min(4),
     };
     // SAFETY: the image is part of the control block, which nothing else has yet.
     unsafe {

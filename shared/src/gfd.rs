@@ -155,10 +155,18 @@ impl Gfd {
     #[doc(hidden)]
     #[inline(always)]
     pub const fn resembles(&self, other: &Self) -> bool {
-        let (a, b) = (&self.0, &other.0);
-        let flags_and_op = (a[0] ^ b[0]) & !SIZE.put(u64::MAX) | !(a[1] & a[2] & a[3]) & 1;
-        let source = if OP.get(b[0]) & INLINE == 0 { a[2] ^ b[2] } else { 0 };
-        flags_and_op | source | (a[4] ^ b[4]) | (a[5] ^ b[5]) | (a[6] ^ b[6]) | (a[7] ^ b[7]) == 0
+        let (a, b, op) = (&self.0, &other.0, OP.get(other.0[0]));
+        // NCCL's garbage varies from one descriptor to the next, so only fields are compared.
+        const ALL: u64 = u64::MAX;
+        let source = if op & INLINE == 0 { WHOLE.put(ALL) } else { 0 };
+        let extension = if op & EXTENDED == 0 { 0 } else { ALL };
+        let differences = (a[0] ^ b[0]) & OP.put(ALL)
+            | (a[2] ^ b[2]) & source
+            | (a[4] ^ b[4])
+            | (a[5] ^ b[5]) & (COUNTER_ID.put(ALL) | SIGNAL_ID.put(ALL) | OPERAND_LOW.put(ALL))
+            | (a[6] ^ b[6]) & OPERAND_HIGH.put(ALL)
+            | (a[7] ^ b[7]) & extension;
+        self.is_complete() & (differences == 0)
     }
 
     /// The source offset, destination offset and size, if this is a put.

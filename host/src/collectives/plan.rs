@@ -1,5 +1,6 @@
 //! From a collective's arguments to its kernel's: the checks, and the choice of algorithm.
 
+use crate::backend::Grid;
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::launch::Pending;
@@ -17,6 +18,9 @@ const LEAST_STEP_BYTES: usize = 32 << 10;
 /// A second step pays once one step would bring a rank more than this, in messages larger than that.
 const MOST_UNSPLIT_BYTES: usize = 256 << 10;
 const LEAST_SPLIT_BYTES: usize = 4 << 10;
+/// A step of up to this many bytes over all ranks runs on this many threads.
+const SMALL_BYTES: usize = 16 << 10;
+const FEW_THREADS: usize = 128;
 
 /// The plan for parts of `bytes` bytes. It depends only on what the ranks must agree on.
 fn plan(
@@ -45,6 +49,10 @@ fn launch(
 ) -> Result<Pending> {
     let staging = member.staging()?;
     let grid = staged::grid(member, &staging, plan.lanes)?;
+    // Warps with nothing to copy only stand in the way of those that post and wait.
+    let small = plan.part <= SMALL_BYTES / staging.geometry.ranks && uneven.span.is_empty();
+    let grid =
+        Grid { threads: if small { grid.threads.min(FEW_THREADS) } else { grid.threads }, ..grid };
     let arguments = (staging.geometry, plan, &*staging, input, output, uneven);
     Pending::of_kernel(member, member.seat.collective_handle, lockstep(), grid, arguments)
 }

@@ -113,6 +113,10 @@ impl SharedProxy {
                     break;
                 };
                 busy |= proxy.step(step == 0 && !backoff.is_spinning());
+                if !busy {
+                    // A spinning thread would slow whichever one shares its core.
+                    std::hint::spin_loop();
+                }
                 let boost = proxy.health.mailbox.boost();
                 if std::mem::replace(&mut last_boost, boost) != boost {
                     self.errands.ask(&self.errands.boost);

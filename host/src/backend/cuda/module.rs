@@ -11,6 +11,9 @@ use std::ptr;
 /// The comment that `outrigger-device` leaves where sm_90 has an instruction.
 const LAUNCH_DEPENDENTS: &str = "// outrigger.launch_dependents";
 
+/// Shapes are unbounded, as dynamic shared memory is part of one.
+const MOST_REMEMBERED: usize = 128;
+
 /// A kernel, made ready for blocks of one shape.
 #[derive(Clone, Copy)]
 pub(super) struct Function {
@@ -24,7 +27,7 @@ pub(super) struct Modules {
     /// The GPU can start a kernel while the one before it runs.
     can_chain: bool,
     modules: HashMap<usize, Handle<CUmodule>>,
-    functions: HashMap<(usize, &'static str, usize, usize), Function>,
+    functions: Vec<([usize; 5], Function)>,
 }
 
 fn find(module: Handle<CUmodule>, name: &str) -> Result<Handle<CUfunction>> {
@@ -39,7 +42,7 @@ fn find(module: Handle<CUmodule>, name: &str) -> Result<Handle<CUfunction>> {
 
 impl Modules {
     pub fn new(can_chain: bool) -> Self {
-        Self { can_chain, modules: HashMap::new(), functions: HashMap::new() }
+        Self { can_chain, modules: HashMap::new(), functions: Vec::new() }
     }
 
     fn load(&mut self, image: &'static [u8]) -> Result<Handle<CUmodule>> {
@@ -92,8 +95,15 @@ impl Modules {
         let image = image.ok_or_else(|| {
             Error::Unavailable(format!("the kernel {name} has no PTX; its crate's build.rs must call outrigger_build::Ptx::new().build()"))
         })?;
-        let key = (image.as_ptr() as usize, name, grid.threads, grid.shared_bytes);
-        if let Some(function) = self.functions.get(&key) {
+        // A launch looks up ten kernels of a few dozen, which is quicker by address than by hash.
+        let key = [
+            image.as_ptr() as usize,
+            name.as_ptr() as usize,
+            name.len(),
+            grid.threads,
+            grid.shared_bytes,
+        ];
+        if let Some((_, function)) = self.functions.iter().find(|(known, _)| *known == key) {
             return Ok(*function);
         }
         let handle = find(self.load(image)?, name)?;
@@ -120,9 +130,9 @@ impl Modules {
                  #[kernel(max_threads = {threads})] limits its registers"
             )));
         }
-        Ok(*self
-            .functions
-            .entry(key)
-            .or_insert(Function { handle, per_multiprocessor: blocks as u32 }))
+        if self.functions.len() == MOST_REMEMBERED {
+            self.functions.clear();
+        }
+        Ok(self.functions.push_mut((key, Function { handle, per_multiprocessor: blocks as u32 })).1)
     }
 }
