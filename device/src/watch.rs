@@ -82,7 +82,8 @@ impl Watch {
     #[inline(always)]
     pub(crate) fn polled(self) -> Result<(), Fault> {
         arch::relax(0);
-        self.check()
+        // Only a resident mover copies the host's verdict to the GPU, and there may be none.
+        if arch::is_verdict_due() { ask_host(self.state) } else { self.check() }
     }
 
     #[inline(always)]
@@ -218,6 +219,12 @@ impl Watch {
 
 #[cold]
 #[inline(never)]
+fn ask_host(state: u64) -> Result<(), Fault> {
+    Watch { state, limit: Limit::NONE }.check_host()
+}
+
+#[cold]
+#[inline(never)]
 fn write_note(note: u64, fault: Fault, id: u64, wanted: u64, seen: u64) {
     // SAFETY: the callers pass a note of the live mailbox, which only they have claimed.
     unsafe {
@@ -256,8 +263,11 @@ fn end_wait(
     seen: u64,
 ) -> Result<(), Fault> {
     let watch = Watch { state, limit: Limit::NONE };
-    let Err(fault) = watch.check_host() else {
-        return if expired { Err(raise(state, timeout, id, wanted, seen)) } else { Ok(()) };
+    let fault = match watch.check_host() {
+        Err(fault) => fault,
+        // Another fault may still come first, so this wait is noted below as well.
+        Ok(()) if expired => raise(state, timeout, id, wanted, seen),
+        Ok(()) => return Ok(()),
     };
     // SAFETY: the state is live.
     if unsafe { arch::replace_u64(field!(state, RankState, interrupted), 0, 1) } == 0 {

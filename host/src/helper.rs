@@ -80,7 +80,7 @@ impl<'a> DriverMover<'a> {
             // From the first call until the stream is empty, a fault finds this thread's work open.
             for _ in 0..DRIVER_BATCH {
                 let Some(command) = self.ring.pop() else { break };
-                self.seat.starved.store(true, Relaxed);
+                self.seat.health.driver_is_behind.store(true, Relaxed);
                 marked |= command.kind() == kind::MARK;
                 self.execute(command, settled, start)?;
             }
@@ -99,7 +99,7 @@ impl<'a> DriverMover<'a> {
                 && !self.seat.health.is_over()
             {
                 self.ring.report_done();
-                self.seat.starved.store(false, Relaxed);
+                self.seat.health.driver_is_behind.store(false, Relaxed);
                 reported = position;
             }
             if position == before { backoff.idle() } else { backoff.reset() }

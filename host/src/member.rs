@@ -17,8 +17,10 @@ use crate::settings::{Backend, Mover, Settings};
 use crate::staging::Staging;
 use crate::transport::Remote;
 use outrigger_kernels::collectives::Geometry;
-use outrigger_shared::{Cause, state};
+use outrigger_shared::state::{self, RankState};
+use outrigger_shared::{Cause, field};
 use parking_lot::Mutex;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
@@ -140,7 +142,6 @@ fn build_seat(
         has_remote,
         launched,
         was_captured,
-        starved: false.into(),
     })
 }
 
@@ -188,32 +189,33 @@ impl Member {
             .ok_or_else(|| Error::Invalid("the communicator is closed".into()))
     }
 
+    /// A panic in `work` faults the communicator, which would otherwise wait for that thread.
+    fn spawn(&self, name: &'static str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let health = self.seat.health.clone();
+        let thread =
+            thread::Builder::new().name(format!("{name}-{}", health.rank)).spawn(move || {
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                    health.fail(Cause::Unknown, format!("Outrigger's {name} thread panicked"));
+                }
+            });
+        let cannot = |error| Error::system(format_args!("start the {name} thread"), error);
+        self.threads.lock().push(thread.map_err(cannot)?);
+        Ok(())
+    }
+
     fn start_threads(&self) -> Result<()> {
-        let spawn =
-            |name: &str, work: Box<dyn FnOnce() + Send>| {
-                let thread = thread::Builder::new()
-                    .name(format!("{name}-{}", self.seat.handle.rank))
-                    .spawn(work);
-                self.threads.lock().push(thread.map_err(|error| {
-                    Error::system(format_args!("start the {name} thread"), error)
-                })?);
-                Ok(())
-            };
         let (seat, device) = (self.seat.clone(), self.device.clone());
-        spawn(
-            "proxy",
-            Box::new(move || {
-                device.move_thread_near();
-                seat.proxy.run(device.eagerness());
-            }),
-        )?;
+        self.spawn("proxy", move || {
+            device.move_thread_near();
+            seat.proxy.run(device.eagerness());
+        })?;
         if self.engine.can_boost()
             || self.seat.has_remote
             || self.seat.settings.mover == Mover::Driver
         {
             let (seat, engine, eager) =
                 (self.seat.clone(), self.engine.clone(), self.device.eagerness());
-            spawn("helper", Box::new(move || helper::run(&seat, &engine, eager)))?;
+            self.spawn("helper", move || helper::run(&seat, &engine, eager))?;
         }
         Ok(())
     }
@@ -271,7 +273,7 @@ impl Member {
         lines.extend(self.staging().ok().and_then(|it| it.describe_stall(&self.device)));
         let departed = self.registry.departed().into_iter().take(MOST_QUEUES_REPORTED);
         lines.extend(departed.map(|rank| format!("rank {rank} has closed its communicator")));
-        if seat.settings.mover == Mover::Driver && seat.starved.load(Ordering::Relaxed) {
+        if seat.health.is_any_driver_behind() {
             lines.push("the driver mover starved: its copies cannot run while a kernel fills the GPU or another thread's CUDA call blocks; the resident mover has neither limit".into());
         }
         if seat.settings.backend == Backend::Cuda && self.launched_alone.load(Ordering::Relaxed) {
@@ -302,7 +304,6 @@ impl Member {
     /// Frees what nothing holds any more.
     pub fn tidy(&self) {
         self.engine.reap();
-
         self.device.collect();
     }
 
@@ -334,15 +335,15 @@ impl Member {
             return;
         }
         let (health, panicking) = (&self.seat.health, thread::panicking());
-        if let Some(seed) =
-            self.seat.settings.seed.filter(|_| panicking && self.seat.handle.rank == 0)
-        {
+        // One of a process's ranks speaks for them all.
+        let speaks = self.seat.handle.rank == 0 || self.seat.placement.sharing == 1;
+        if let Some(seed) = self.seat.settings.seed.filter(|_| panicking && speaks) {
             eprintln!("outrigger: repeat this run with OUTRIGGER_SEED={seed}");
         }
         if self.seat.is_busy() {
             health.fail(Cause::Aborted, "the communicator was dropped while a launch was running");
-        } else if panicking && self.seat.placement.sharing < self.seat.settings.ranks {
-            // Other processes would otherwise wait for this rank until they time out.
+        } else if panicking {
+            // Its peers may be waiting for a launch that will now never come.
             health.fail(Cause::Aborted, "the thread that held the communicator panicked");
         }
         if let Err(error) = self.engine.finish_launches().and_then(|()| self.await_landing()) {
@@ -355,9 +356,24 @@ impl Member {
                 tracing::error!("one of the communicator's threads panicked");
             }
         }
+        if let Err(error) = self.disarm_replays() {
+            tracing::debug!(%error, "a captured launch could not be disarmed");
+        }
         self.engine.close();
         *self.staging.lock() = None;
         self.registry.close();
+    }
+
+    /// A mover looks at the verdict only now and then, so one that a graph replays later
+    /// would first run any commands that are left, on memory that is gone by then.
+    fn disarm_replays(&self) -> Result<()> {
+        let was_captured = self.seat.was_captured.load(Ordering::Relaxed);
+        let Some(fault) = self.seat.health.mailbox.verdict().filter(|_| was_captured) else {
+            return Ok(());
+        };
+        let word = field!(self.seat.handle.state, RankState, fault);
+        // SAFETY: the word is in the control block, which the seat holds.
+        unsafe { self.device.write(word, Location::Gpu, &fault.to_bits().to_le_bytes()) }
     }
 }
 

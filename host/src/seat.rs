@@ -43,8 +43,6 @@ pub(crate) struct Seat {
     /// Launches submitted, captured ones left out.
     pub launched: AtomicU64,
     pub was_captured: AtomicBool,
-    /// The driver mover still had work open when the rank faulted.
-    pub starved: AtomicBool,
 }
 
 impl Seat {

@@ -202,8 +202,13 @@ pub fn nanos() -> u64 {
 }
 
 #[inline]
+pub fn is_verdict_due() -> bool {
+    true
+}
+
+#[inline]
 pub fn relax(_nanos: u32) {
-    sim::relax();
+    word::relax();
 }
 
 #[inline]

@@ -209,6 +209,15 @@ pub fn nanos() -> u64 {
     time
 }
 
+/// True about once in [`POLLS_PER_VERDICT`] calls, for a caller that cannot count them.
+#[inline(always)]
+pub fn is_verdict_due() -> bool {
+    let cycles: u32;
+    // SAFETY: reads a register.
+    unsafe { asm!("mov.u32 {}, %clock;", out(reg32) cycles, options(nomem, nostack)) };
+    cycles.wrapping_mul(0x9e37_79b9) <= u32::MAX / POLLS_PER_VERDICT as u32
+}
+
 /// Goes in every polling loop, with a nap of about `nanos` nanoseconds if that is not 0.
 #[inline(always)]
 pub fn relax(nanos: u32) {

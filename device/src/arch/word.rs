@@ -1,9 +1,10 @@
 //! The CPU's atomics, by address. Simulated kernels and the proxy both reach shared words through
-//! these, so that a model checker can stand in for them.
+//! these, so that loom can stand in for them: the `model` crate replaces this file.
 
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 pub use core::sync::atomic::{Ordering, fence};
+pub use outrigger_sim::thread::relax;
 
 #[inline(always)]
 pub unsafe fn at_u32<'a>(address: u64) -> &'a AtomicU32 {

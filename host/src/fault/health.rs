@@ -4,6 +4,7 @@ use super::{Finding, Waiter};
 use crate::ring::Mailbox;
 use outrigger_shared::{Cause, Fault, Operation, Rank};
 use parking_lot::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 type Listener = Box<dyn Fn(&Finding) + Send + Sync>;
@@ -20,10 +21,15 @@ pub(crate) struct Verdict {
 impl Verdict {
     /// Keeps `finding` if it is the first, and ends every wait. Returns whether it was.
     pub fn adopt(&self, finding: Finding) -> bool {
-        let first = self.first.set(finding).is_ok();
-        if let Some(finding) = self.first.get().filter(|_| first) {
-            tracing::error!(fault = %finding.fault, detail = finding.detail, "the communicator has faulted");
-            self.ranks().iter().for_each(|health| health.mailbox.set_verdict(finding.fault));
+        let mut first = false;
+        let Finding { fault, detail } = self.first.get_or_init(|| {
+            first = true;
+            finding
+        });
+        // A caller that lost the race does this too, so that none returns before the fault shows.
+        self.ranks().iter().for_each(|health| health.mailbox.set_verdict(*fault));
+        if first {
+            tracing::error!(%fault, detail, "the communicator has faulted");
         }
         first
     }
@@ -46,12 +52,14 @@ impl Verdict {
 pub(crate) struct Health {
     pub rank: Rank,
     pub mailbox: Mailbox,
+    /// The driver mover has work open. It stays set if the rank faults meanwhile.
+    pub driver_is_behind: AtomicBool,
     verdict: Arc<Verdict>,
 }
 
 impl Health {
     pub fn new(rank: Rank, mailbox: Mailbox, verdict: Arc<Verdict>) -> Arc<Self> {
-        let health = Arc::new(Self { rank, mailbox, verdict });
+        let health = Arc::new(Self { rank, mailbox, driver_is_behind: false.into(), verdict });
         health.verdict.ranks.lock().push(Arc::downgrade(&health));
         if let Some(finding) = health.verdict.first.get() {
             health.mailbox.set_verdict(finding.fault);
@@ -92,6 +100,12 @@ impl Health {
         let own = self.is_over().then(|| self.mailbox.raised())?;
         own.map(|(fault, note)| Finding::of_note(fault, note))
             .or_else(|| self.verdict.first.get().cloned())
+    }
+
+    /// Whether any driver mover of this process's ranks is behind: the one that starves is the
+    /// sender's, and the wait that times out the receiver's.
+    pub fn is_any_driver_behind(&self) -> bool {
+        self.verdict.ranks().iter().any(|health| health.driver_is_behind.load(Ordering::Relaxed))
     }
 
     pub fn waiters(&self) -> Vec<Waiter> {
