@@ -136,6 +136,12 @@ impl Script<'_> {
         }
     }
 
+    /// How many like descriptors follow each other, which the proxy has loops of its own for, and
+    /// how far each one's destination is from the last.
+    fn run_of_alike(&mut self) -> (u64, u64) {
+        (self.input.pick(&[1, 1, 1, 2, 5]), self.input.pick(&[0, 0, 0, 0, 1, 8]))
+    }
+
     fn push_plausible(&mut self) {
         let channel = self.id((CHANNELS * RANKS) as u16);
         let action = self.action(usize::from(channel) % RANKS, false);
@@ -144,9 +150,12 @@ impl Script<'_> {
             [!is_add, !is_add, is_add].map(|can| can & self.input.flag());
         let fields = TriggerFields { channel: channel.into(), action, signal, flush, concurrent };
         if let Ok(ProxyTrigger { fst, snd }) = ProxyTrigger::encode(fields) {
-            let mut words = [fst, snd];
-            self.damage(&mut words);
-            self.gpu.push(ProxyTrigger { fst: words[0], snd: words[1] });
+            let (count, step) = self.run_of_alike();
+            for index in 0..count {
+                let mut words = [fst, snd + index * step];
+                self.damage(&mut words);
+                self.gpu.push(ProxyTrigger { fst: words[0], snd: words[1] });
+            }
         }
     }
 
@@ -160,9 +169,14 @@ impl Script<'_> {
             aggregate: self.input.flag(),
             concurrent: self.input.flag(),
         };
-        if let Ok(mut gfd) = Gfd::encode(fields) {
-            self.damage(&mut gfd.0);
-            self.gpu.post(queue, gfd);
+        if let Ok(Gfd(first)) = Gfd::encode(fields) {
+            let (count, step) = self.run_of_alike();
+            for index in 0..count {
+                let mut words = first;
+                words[3] = words[3].wrapping_add(2 * index * step);
+                self.damage(&mut words);
+                self.gpu.post(queue, Gfd(words));
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ pub mod calls;
 pub mod cluster;
 pub mod collectives;
 pub mod moe;
+pub mod progress;
 pub mod script;
 pub mod transfers;
 pub mod ucx;

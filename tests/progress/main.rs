@@ -1,0 +1,27 @@
+//! It never hangs, and when something is wrong it says what.
+
+mod faults;
+mod foreign;
+mod fuzzing;
+mod graphs;
+mod interference;
+mod jobs;
+mod lifetime;
+mod reports;
+mod residency;
+mod seeds;
+
+fn main() {
+    let areas = [
+        faults::tests(),
+        foreign::tests(),
+        fuzzing::tests(),
+        graphs::tests(),
+        interference::tests(),
+        lifetime::tests(),
+        reports::tests(),
+        residency::tests(),
+        seeds::tests(),
+    ];
+    outrigger_tests::harness::main(areas.into_iter().flatten())
+}
