@@ -157,9 +157,9 @@ impl Inbound {
                 self.applied.push_back((block, mark));
             }
         }
-        let mut landed =
+        let landed =
             |(_, mark): &mut (_, Option<u64>)| mark.is_none_or(|at| applier.local.passed(at));
-        while let Some((block, _)) = self.applied.pop_front_if(&mut landed) {
+        while let Some((block, _)) = self.applied.pop_front_if(landed) {
             self.held -= block.len();
             self.landed += 1;
             landing.pool.give_back(block);

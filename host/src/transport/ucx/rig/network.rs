@@ -75,8 +75,8 @@ impl Carrier for Port {
             Body::Offered(offer)
         } else {
             let bytes = match &cargo {
-                // SAFETY: a block is part of a live staging region.
                 Cargo::Eager(block) => {
+                    // SAFETY: a block is part of a live staging region.
                     unsafe { std::slice::from_raw_parts(block.as_ptr(), block.len()) }.to_vec()
                 }
                 _ => Vec::new(),

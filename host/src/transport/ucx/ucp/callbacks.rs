@@ -88,8 +88,8 @@ pub unsafe extern "C" fn on_message(
             (Body::Offered(Offer { ticket: data.expose_provenance(), len }), sys::IN_PROGRESS)
         }
         0 => (Body::Eager(Vec::new()), sys::OK),
-        // SAFETY: an eager message's `len` bytes are at `data` during this call.
         1..=EAGER_LIMIT => {
+            // SAFETY: an eager message's `len` bytes are at `data` during this call.
             (Body::Eager(unsafe { slice::from_raw_parts(data.cast(), len) }.to_vec()), sys::OK)
         }
         _ => return sys::OK,

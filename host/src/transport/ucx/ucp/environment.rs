@@ -26,10 +26,8 @@ pub fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) ->
     let mut copy = Vec::new();
     // SAFETY: the array ends with a null, and whoever changes the environment must see to it that
     // no other thread reads it meanwhile.
-    while !original.is_null()
-        && let entry = unsafe { *original.add(copy.len()) }
-        && !entry.is_null()
-    {
+    let entries = (0..).map_while(|index| unsafe { original.wrapping_add(index).as_ref() });
+    for entry in entries.take_while(|entry| !entry.is_null()) {
         copy.push(entry.expose_provenance());
     }
     // The first entry of a name is the one that counts, so the user's come before ours.
