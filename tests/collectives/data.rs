@@ -49,6 +49,11 @@ impl<T> Deref for Fenced<T> {
     }
 }
 
+/// For tests that also run across processes, each of which is slow to start on a GPU.
+pub fn in_few_processes(setup: &Setup) -> bool {
+    !matches!(setup.name, "cpu_processes_host" | "cuda_processes_host" | "cuda_processes_ucx")
+}
+
 /// What rank `from` has for rank `to`.
 pub fn parcel(from: usize, to: usize, len: usize) -> Vec<u8> {
     pattern((from << 12 | to) as u32, len)

@@ -1,6 +1,6 @@
 //! Sends and receives.
 
-use crate::data::{Fenced, parcel};
+use crate::data::{Fenced, in_few_processes, parcel};
 use outrigger::{Communicator, Rank, Reduction, Result};
 use outrigger_tests::harness::{Setup, Test, on_all};
 use outrigger_tests::test;
@@ -8,11 +8,11 @@ use outrigger_tests::test;
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_ring_passes_messages_of_every_size),
-        test!(every_pair_exchanges_several_in_any_order),
+        test!(every_pair_exchanges_several_in_any_order).across_processes().only(in_few_processes),
         test!(a_group_is_not_held_up_by_its_slowest_peer),
         test!(messages_and_collectives_share_a_group_in_any_order),
         test!(a_later_call_sees_what_was_received),
-        test!(other_ranks_need_take_no_part),
+        test!(other_ranks_need_take_no_part).across_processes().only(in_few_processes),
         test!(more_distinct_groups_than_tables_are_kept).only(Setup::is_plain),
     ]
 }

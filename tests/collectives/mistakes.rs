@@ -1,6 +1,6 @@
 //! Ranks that disagree, ranks that do not come, and bad arguments.
 
-use crate::data::{assert_says, refusal};
+use crate::data::{assert_says, in_few_processes, refusal};
 use outrigger::Reduction::{Max, Sum};
 use outrigger::{Buffer, Cause, Communicator, Element, Launch, Rank, Result};
 use outrigger_tests::harness::{Setup, Test, on_all};
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(ranks_disagree_on_the_count),
+        test!(ranks_disagree_on_the_count).across_processes().only(in_few_processes),
         test!(ranks_disagree_on_anything_else).only(Setup::is_plain),
         test!(a_receive_disagrees_with_its_send).only(Setup::is_plain),
         test!(a_timeout_names_the_rank_that_did_not_come).only(Setup::is_plain),

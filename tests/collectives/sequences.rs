@@ -13,7 +13,7 @@ const PAUSE_NANOS: u64 = 60_000;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(back_to_back_in_groups),
+        test!(back_to_back_in_groups).across_processes(),
         test!(back_to_back_rank_by_rank).only(Setup::is_plain),
         test!(a_thousand_replays_with_ranks_out_of_step).only(|setup| setup.name == "cuda"),
     ]
