@@ -1,6 +1,6 @@
 //! From what the host passes to what the kernel gets.
 
-use crate::backend::{Hold, Parameters};
+use crate::backend::{Holds, Parameters};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::fifo::Fifo;
@@ -9,6 +9,7 @@ use crate::registry::Registration;
 use crate::window::Window;
 use bytemuck::Pod;
 use outrigger_device::{self as device, internal};
+use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,10 +18,10 @@ use std::sync::Arc;
 pub struct Passing<'a> {
     pub(crate) member: &'a Member,
     pub(crate) parameters: Parameters,
-    pub(crate) holds: Vec<Hold>,
-    pub(crate) windows: Vec<Arc<Registration>>,
+    pub(crate) holds: Holds,
+    pub(crate) windows: SmallVec<[Arc<Registration>; 4]>,
     /// The addresses of the memory that it is given.
-    pub(crate) spans: Vec<Range<u64>>,
+    pub(crate) spans: SmallVec<[Range<u64>; 4]>,
 }
 
 impl Passing<'_> {

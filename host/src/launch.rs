@@ -5,8 +5,10 @@ use crate::backend::{self, Call, Code, Grid, Hold, Parameters, Work};
 use crate::error::{Error, Result};
 use crate::member::Member;
 use crate::registry::Registration;
+use crate::settings::Backend;
 use outrigger_device::{Kernel, internal};
 use outrigger_shared::handle::CommHandle;
+use smallvec::SmallVec;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -98,8 +100,8 @@ impl<P> ExternalKernel<P> {
 pub(crate) struct Pending {
     member: Arc<Member>,
     call: Call,
-    windows: Vec<Arc<Registration>>,
-    spans: Vec<Range<u64>>,
+    windows: SmallVec<[Arc<Registration>; 4]>,
+    spans: SmallVec<[Range<u64>; 4]>,
     ticket: Ticket,
 }
 
@@ -129,7 +131,7 @@ impl Pending {
         let values = arguments.pass(&mut passing)?;
         let Passing { parameters, mut holds, windows, spans, .. } = passing;
         holds.push(member.registry.clone());
-        let call = Call { code, grid, parameters, on_cpu: None, holds };
+        let call = Call { code, grid, parameters, external: true, on_cpu: None, holds };
         Ok((
             Self { member: member.clone(), call, windows, spans, ticket: Ticket::default() },
             values,
@@ -153,10 +155,13 @@ impl Pending {
             Parameters::default().with(&handle),
             arguments,
         )?;
-        let values = Sendable(values);
-        // SAFETY: the call holds the seat.
-        pending.call.on_cpu =
-            Some(Box::new(move || run(unsafe { internal::comm(handle) }, values.get())));
+        pending.call.external = false;
+        if member.seat.settings.backend == Backend::Cpu {
+            let values = Sendable(values);
+            // SAFETY: the call holds the seat.
+            pending.call.on_cpu =
+                Some(Box::new(move || run(unsafe { internal::comm(handle) }, values.get())));
+        }
         Ok(pending)
     }
 
@@ -207,12 +212,16 @@ impl Pending {
 
 /// Submits the calls, each rank's in order and all for one GPU at once, or none of them.
 pub(crate) fn submit(pending: Vec<Pending>) -> Result<()> {
-    let connected = pending.iter().try_for_each(Pending::connect);
-    let (mut members, mut works, mut tickets) = (Vec::<Arc<Member>>::new(), Vec::new(), Vec::new());
+    let (connected, count) = (pending.iter().try_for_each(Pending::connect), pending.len());
+    let (mut members, mut works, mut tickets) = (
+        Vec::<Arc<Member>>::with_capacity(count),
+        Vec::with_capacity(count),
+        Vec::with_capacity(count),
+    );
     for Pending { member, call, ticket, .. } in pending {
         let index =
             members.iter().position(|known| Arc::ptr_eq(known, &member)).unwrap_or_else(|| {
-                works.push(Work { engine: member.engine.clone(), calls: Vec::new() });
+                works.push(Work { engine: member.engine.clone(), calls: Vec::with_capacity(1) });
                 members.push(member);
                 members.len() - 1
             });

@@ -3,6 +3,7 @@
 use crate::error::{Error, Result};
 use bytemuck::Pod;
 use outrigger_device::Kernel;
+use smallvec::SmallVec;
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -97,7 +98,7 @@ impl std::fmt::Debug for Code {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Parameters {
     pub bytes: Vec<u8>,
-    pub starts: Vec<usize>,
+    pub starts: SmallVec<[u32; 12]>,
 }
 
 impl Parameters {
@@ -112,7 +113,7 @@ impl Parameters {
     pub unsafe fn push_unchecked<T: Copy>(&mut self, value: &T) {
         // PTX has no empty parameters, and the compiler leaves them out.
         if size_of::<T>() > 0 {
-            self.starts.push(self.bytes.len());
+            self.starts.push(self.bytes.len() as u32);
             self.bytes.reserve(if self.bytes.is_empty() { 512 } else { 0 });
             // SAFETY: every byte of the value is initialised.
             self.bytes.extend_from_slice(unsafe {
@@ -125,11 +126,16 @@ impl Parameters {
 /// Something that must outlive a launch. Dropping it makes no CUDA call.
 pub(crate) type Hold = Arc<dyn Any + Send + Sync>;
 
+/// A launch makes few allocations, because a group of ranks spends more on them than on CUDA.
+pub(crate) type Holds = SmallVec<[Hold; 6]>;
+
 pub(crate) struct Call {
     pub code: Code,
     pub grid: Grid,
     pub parameters: Parameters,
-    /// What each thread runs on the CPU back end; `None` for a kernel in another language.
+    /// It is written in another language.
+    pub external: bool,
+    /// What each thread runs, on the CPU back end.
     pub on_cpu: Option<Box<dyn Fn() + Send>>,
-    pub holds: Vec<Hold>,
+    pub holds: Holds,
 }

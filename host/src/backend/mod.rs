@@ -7,7 +7,7 @@ mod cuda;
 mod driver;
 pub(crate) mod host_memory;
 
-pub(crate) use call::{Call, Code, Hold, Parameters};
+pub(crate) use call::{Call, Code, Hold, Holds, Parameters};
 pub use call::{Grid, Stream};
 pub(crate) use driver::Driver;
 
@@ -220,7 +220,7 @@ pub(crate) fn submit(works: Vec<Work>) -> Result<Vec<Option<u64>>> {
         works.into_iter().map(|work| (work.engine, work.calls)).unzip();
     let mut on_cpu = Vec::new();
     #[cfg(feature = "cuda")]
-    let mut on_cuda = Vec::new();
+    let mut on_cuda = Vec::with_capacity(engines.len());
     for (engine, calls) in engines.iter().zip(calls) {
         either!(&**engine, Engine::Cpu(engine) => on_cpu.push((engine, calls)), Engine::Cuda(engine) => on_cuda.push((engine, calls)));
     }

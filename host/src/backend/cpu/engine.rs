@@ -102,7 +102,7 @@ impl Engine {
 
 pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
     let calls = || works.iter().flat_map(|(_, calls)| calls);
-    if let Some(call) = calls().find(|call| call.on_cpu.is_none()) {
+    if let Some(call) = calls().find(|call| call.external) {
         return Err(Error::Unavailable(format!(
             "the external kernel {} needs the CUDA back end",
             call.code.name

@@ -62,8 +62,8 @@ fn check_residency(gpu: &Gpu, movers: u32, needs: &[(usize, u32)]) -> Result<()>
 pub(super) struct Bracket<'a> {
     pub gpu: &'a Gpu,
     pub seats: Vec<&'a Seat>,
-    /// Each seat's kernels, in order.
-    users: Vec<Vec<Node>>,
+    /// Each seat's kernels in order, with that seat's index.
+    users: Vec<(usize, Node)>,
     /// A chained kernel is not complete until the mover before it is, so nothing could follow
     /// it; and a kernel that is not ours might let the finish start early.
     chainable: bool,
@@ -77,12 +77,17 @@ impl<'a> Bracket<'a> {
             works.len() as u64,
             MOST_SEATS as u64,
         )?;
-        let (shared, mut needs) = (works.len() > 1, Vec::new());
-        let mut this = Self { gpu, seats: Vec::new(), users: Vec::new(), chainable: true };
+        let (shared, mut needs) = (works.len() > 1, Vec::with_capacity(works.len()));
+        let mut this = Self {
+            gpu,
+            seats: Vec::with_capacity(works.len()),
+            users: Vec::with_capacity(works.len()),
+            chainable: true,
+        };
         for (seat, calls) in works {
             this.chainable &=
-                matches!(calls, [Call { on_cpu: Some(_), .. }]) && seat.mover_blocks > 0;
-            let (mut nodes, mut largest) = (Vec::new(), (0, 1));
+                matches!(calls, [Call { external: false, .. }]) && seat.mover_blocks > 0;
+            let mut largest = (0, 1);
             for Call { code, grid, parameters, .. } in calls {
                 let function = gpu.function(*code, *grid)?;
                 if (shared || grid.all_at_once)
@@ -91,15 +96,14 @@ impl<'a> Bracket<'a> {
                 {
                     largest = (grid.blocks, function.per_multiprocessor);
                 }
-                nodes.push(Node {
-                    function: function.handle,
-                    grid: *grid,
-                    parameters: std::mem::take(parameters),
-                });
+                let parameters = std::mem::take(parameters);
+                this.users.push((
+                    this.seats.len(),
+                    Node { function: function.handle, grid: *grid, parameters },
+                ));
             }
             needs.push(largest);
             this.seats.push(seat);
-            this.users.push(nodes);
         }
         check_residency(gpu, mover_multiprocessors(this.seats.iter().copied()), &needs)?;
         Ok(this)
@@ -119,7 +123,8 @@ impl<'a> Bracket<'a> {
         counted: bool,
         longest: u64,
     ) -> Result<Plan> {
-        let (gpu, mut plan) = (self.gpu, Plan { chained, ..Plan::default() });
+        let (gpu, mut plan) =
+            (self.gpu, Plan::new(chained, self.users.len() + self.seats.len() + 3));
         let others = gpu.live_seats();
         let is_guest = |other: &&Seat| {
             other.has_remote
@@ -154,10 +159,9 @@ impl<'a> Bracket<'a> {
             }
             alike().for_each(|index| starts[index] = Some(start));
         }
-        let mut lasts = Vec::new();
-        for (users, start) in self.users.into_iter().zip(starts) {
-            lasts
-                .extend(users.into_iter().fold(start, |before, user| Some(plan.add(user, before))));
+        let mut lasts = starts;
+        for (seat, user) in self.users {
+            lasts[seat] = Some(plan.add(user, lasts[seat]));
         }
         let (seats, grid) =
             (Seat::list(self.seats.iter().copied(), []), Grid::new(self.seats.len(), 32));
@@ -166,7 +170,7 @@ impl<'a> Bracket<'a> {
             node(gpu, unsafe { bracket::finish() }, grid, comm, |it| {
                 it.with(&seats).with(&u32::from(counted))
             })?,
-            lasts,
+            lasts.into_iter().flatten(),
         );
         Ok(plan)
     }
@@ -188,7 +192,7 @@ pub(super) fn test_overlap(gpu: &'static Gpu, seat: &Seat, stream: RawStream) ->
             it.with(&[found.address, 1])
         })?;
         let bracket =
-            Bracket { gpu, seats: vec![seat], users: vec![vec![detect]], chainable: chained };
+            Bracket { gpu, seats: vec![seat], users: vec![(0, detect)], chainable: chained };
         let (mut graphs, mut answer) = (Graphs::default(), 0u32);
         // SAFETY: the seat and the word outlive the launch, which ends here.
         unsafe {

@@ -6,7 +6,7 @@ use super::driver::StreamDriver;
 use super::gpu::Gpu;
 use super::graph::{Graphs, Plan};
 use super::stream::{Event, OwnedStream, RawStream};
-use crate::backend::call::{Call, Code, Grid, Hold, Stream};
+use crate::backend::call::{Call, Code, Grid, Holds, Stream};
 use crate::backend::driver::Driver;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
@@ -34,7 +34,7 @@ struct State {
     graphs: Graphs,
     event: Event,
     /// What each launch that may still be running holds, by its number.
-    held: VecDeque<(u64, Vec<Hold>)>,
+    held: VecDeque<(u64, Holds)>,
 }
 
 impl State {
@@ -234,7 +234,7 @@ impl Engine {
 struct Ready<'a> {
     engines: Vec<&'a Engine>,
     states: Vec<MutexGuard<'a, State>>,
-    holds: Vec<Vec<Hold>>,
+    holds: Vec<Holds>,
     stream: RawStream,
     crew: Option<Arc<OwnedStream>>,
     /// The plan, if it is to join a capture; otherwise the first engine's graphs have it.
@@ -276,7 +276,16 @@ impl<'a> Ready<'a> {
         }
         let holds = works
             .into_iter()
-            .map(|(_, calls)| calls.into_iter().flat_map(|call| call.holds).collect())
+            .map(|(_, calls)| {
+                calls
+                    .into_iter()
+                    .map(|call| call.holds)
+                    .reduce(|mut all, more| {
+                        all.extend(more);
+                        all
+                    })
+                    .unwrap_or_default()
+            })
             .collect();
         Ok(Self { engines, states, holds, stream, crew, captured })
     }
@@ -287,7 +296,7 @@ impl<'a> Ready<'a> {
         if let Some(plan) = &self.captured {
             self.engines.iter().for_each(|engine| engine.seat.was_captured.store(true, Relaxed));
             // SAFETY: the holds include each rank's registry, and so its seat.
-            unsafe { plan.capture(stream, self.holds.concat()) }?;
+            unsafe { plan.capture(stream, self.holds.into_iter().flatten().collect()) }?;
             return Ok(vec![None; self.engines.len()]);
         }
         for (engine, state) in self.engines.iter().zip(&self.states) {

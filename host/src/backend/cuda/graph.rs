@@ -29,7 +29,7 @@ impl Node {
             .parameters
             .starts
             .iter()
-            .map(|&start| bytes.wrapping_add(start).cast_mut().cast())
+            .map(|&start| bytes.wrapping_add(start as usize).cast_mut().cast())
             .collect();
         then(&CUDA_KERNEL_NODE_PARAMS {
             func: self.function.0,
@@ -69,7 +69,6 @@ impl Node {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Plan {
     pub nodes: Vec<Node>,
     /// From one node to another, by index.
@@ -80,6 +79,9 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    pub fn new(chained: bool, room: usize) -> Self {
+        Self { nodes: Vec::with_capacity(room), edges: Vec::with_capacity(room), chained }
+    }
     pub fn add(&mut self, node: Node, after: impl IntoIterator<Item = usize>) -> usize {
         let index = self.nodes.len();
         self.nodes.push(node);
