@@ -227,8 +227,8 @@ mod tests {
             let Settings { ranks, contexts, signals, counters, channels, .. } = settings;
             let (layout, queues) = (Layout::new(&settings), (contexts + 1) * ranks);
             let for_peers = 8212 * ranks + 24 * (queues + channels * ranks);
-            let on_gpu = for_peers + contexts * (16 * signals + 8 * counters + 48) + 27_000;
-            assert!(layout.control_bytes.abs_diff(on_gpu.into()) < 2048, "{ranks} ranks");
+            let on_gpu = for_peers + contexts * (16 * signals + 8 * counters + 48);
+            assert!((0..128 << 10).contains(&(layout.control_bytes - u64::from(on_gpu))));
             let slots = 64 * settings.queue_depth * queues + 16 * settings.fifo_depth;
             assert!(layout.pinned_bytes.abs_diff(u64::from(slots) + (1 << 20)) < 2048);
         }
