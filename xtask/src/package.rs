@@ -1,6 +1,4 @@
 //! `cargo xtask package`: Outrigger as others get it, outside the checkout.
-//!
-//! Every build shares the workspace's target folder, so each dependency is compiled once.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -78,17 +76,21 @@ impl<'a> Outside<'a> {
         self.folder.path()
     }
 
+    /// The CPU builds share a target folder. It is new, because Cargo would take a package that it
+    /// has once verified at the same path for unchanged.
     fn cargo(&self, subcommand: &str) -> Command {
         let mut cargo = workspace::cargo(subcommand);
-        cargo.current_dir(self.path()).env("CARGO_TARGET_DIR", &self.workspace.target_dir);
+        cargo.current_dir(self.path()).env("CARGO_TARGET_DIR", self.path().join("target"));
         // The quickest build: these programs do little.
         cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
         cargo.env("CARGO_INCREMENTAL", "0");
         cargo
     }
 
+    /// The workspace's target folder has `core` compiled for the GPU already.
     fn for_gpu(&self, subcommand: &str) -> Result<Command> {
-        let mut cargo = self.cargo(subcommand);
+        let mut cargo = workspace::cargo(subcommand);
+        cargo.env("CARGO_TARGET_DIR", &self.workspace.target_dir);
         cuda::enable(cargo.arg("--features=cuda"), [])?;
         Ok(cargo)
     }
@@ -113,7 +115,7 @@ impl<'a> Outside<'a> {
         Ok(repository)
     }
 
-    /// Its tests of UCX need the library, which `cargo xtask test` installs.
+    /// Where UCX is installed, as it is after `cargo xtask test`, the doctor must find and test it.
     fn check_doctor(&self, mut outrigger: Command) -> Result<()> {
         let report = process::stdout(outrigger.arg("doctor").env("UCX_NET_DEVICES", "lo"))?;
         eprint!("{report}");
@@ -146,15 +148,12 @@ impl<'a> Outside<'a> {
     /// Returns the name of each package that is to be published, and a folder with its contents.
     fn package(&self, repository: &Path) -> Result<Vec<(&str, PathBuf)>> {
         let mut cargo = self.cargo("package");
-        // Cargo takes a package that it has seen at the same path for unchanged, so this is new.
-        let made = self.path().join("made");
-        cargo.env("CARGO_TARGET_DIR", &made);
         process::run(cargo.args(["--workspace", "--locked"]).current_dir(repository))?;
         let published = self.workspace.packages.iter().filter(|package| package.is_published);
         let unpack = |package: &'a workspace::Package| {
             let name = format!("{}-{}", package.name, env!("CARGO_PKG_VERSION"));
             let mut tar = Command::new("tar");
-            tar.arg("-xzf").arg(made.join(format!("package/{name}.crate")));
+            tar.arg("-xzf").arg(format!("target/package/{name}.crate"));
             process::quietly(tar.current_dir(self.path()))?;
             let folder = self.path().join(&name);
             for paper in PAPERS {
