@@ -228,7 +228,7 @@ impl Iterator for Pieces {
         }
         let dice = scatter(self.start ^ self.end << 32);
         // One piece in four is tiny, and the rest are of any size that fits a slot.
-        let most = if dice % 4 == 0 { 64 } else { self.slot_bytes - SKEWS };
+        let most = if dice.is_multiple_of(4) { 64 } else { self.slot_bytes - SKEWS };
         let len = (1 + ((dice * most) >> 32)).min(self.end - self.start);
         let slot = (grid::block() * SLOTS + self.count % SLOTS) * self.slot_bytes;
         let piece = Piece { start: self.start, len, slot, is_last: self.start + len == self.end };

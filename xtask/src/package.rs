@@ -147,9 +147,16 @@ impl<'a> Outside<'a> {
 
     /// Returns the name of each package that is to be published, and a folder with its contents.
     fn package(&self, repository: &Path) -> Result<Vec<(&str, PathBuf)>> {
-        let mut cargo = self.cargo("package");
-        process::run(cargo.args(["--workspace", "--locked"]).current_dir(repository))?;
-        let published = self.workspace.packages.iter().filter(|package| package.is_published);
+        let (published, private): (Vec<_>, Vec<_>) =
+            self.workspace.packages.iter().partition(|package| package.is_published);
+        let package = || {
+            let mut cargo = self.cargo("package");
+            cargo.args(["--workspace", "--locked"]).current_dir(repository);
+            cargo
+        };
+        process::run(package().args(["--no-verify", "--quiet"]))?;
+        // Building the private ones too would double the time, for packages that nobody gets.
+        process::run(package().args(private.iter().map(|it| format!("--exclude={}", it.name))))?;
         let unpack = |package: &'a workspace::Package| {
             let name = format!("{}-{}", package.name, env!("CARGO_PKG_VERSION"));
             let mut tar = Command::new("tar");
@@ -162,7 +169,7 @@ impl<'a> Outside<'a> {
             }
             Ok((&*package.name, folder))
         };
-        published.map(unpack).collect()
+        published.into_iter().map(unpack).collect()
     }
 }
 
