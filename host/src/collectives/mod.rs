@@ -78,7 +78,7 @@ impl Communicator {
     ///     Ok(())
     /// })?;
     /// assert_eq!(sums[0].to_vec()?, [3.0, 3.0]);
-    /// # outrigger::Result::Ok(())
+    /// # Ok::<(), outrigger::Error>(())
     /// ```
     pub fn all_reduce<T: Element>(
         &self,
