@@ -7,7 +7,7 @@ use outrigger_device::{
 };
 
 /// Two ranks pass `len` elements back and forth, each adding 1 to all of them.
-#[kernel]
+#[kernel(max_threads = 1024)]
 pub fn ping_pong(
     comm: Comm,
     queue: u32,
