@@ -34,12 +34,11 @@ impl Team {
     pub fn member(self, index: usize) -> Rank {
         assert!(index < self.size(), "the team has no member {index}");
         let at = self.first + index as u32 * self.stride;
+        if self.list == 0 {
+            return Rank(at);
+        }
         // SAFETY: `strided` keeps every member inside the list.
-        Rank(if self.list == 0 {
-            at
-        } else {
-            unsafe { arch::read_4(self.list + 4 * u64::from(at)) }
-        })
+        Rank(unsafe { arch::read_4(self.list + 4 * u64::from(at)) })
     }
 
     /// Which member `rank` is, if it is one.

@@ -111,7 +111,8 @@ pub fn fill(comm: Comm, source: Memory<u8>) {
 /// to `wrong[0]`, and clears the destination for the next run.
 #[kernel]
 pub fn verify(_: Comm, run: Run, to: Memory<u8>, wrong: Memory<u64>) {
-    let (by_words, total) = ((run.bytes | run.stride) % 8 == 0, run.width * run.iterations);
+    let (by_words, total) =
+        ((run.bytes | run.stride).is_multiple_of(8), run.width * run.iterations);
     let (unit, mut differing) = (if by_words { 8 } else { 1 }, 0);
     for index in grid::share((run.slots * run.stride / unit) as usize) {
         let at = index as u64 * unit;

@@ -158,8 +158,8 @@ pub unsafe fn stream_read_16(address: u64) -> [u64; 2] {
 
 #[inline]
 pub unsafe fn stream_write_16(address: u64, [first, second]: [u64; 2]) {
-    // SAFETY: the caller vouches for the address.
     let write = |address, word| {
+        // SAFETY: the caller vouches for the address.
         unsafe { AtomicU64::from_ptr(address as *mut u64) }.store(word, Ordering::Relaxed)
     };
     write(address, first);

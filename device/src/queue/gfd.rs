@@ -67,11 +67,8 @@ pub(crate) unsafe fn post_gfd(
             let first = unsafe { arch::fetch_add_u32(queue.issued, lanes.count, sharing) };
             let healthy = watch.check();
             // SAFETY: the queue is live.
-            let done = if credit.is_some() {
-                unsafe { completed(queue.completed, Order::Acquire) }
-            } else {
-                first
-            };
+            let done =
+                credit.map_or(first, |_| unsafe { completed(queue.completed, Order::Acquire) });
             healthy.map(|()| (first.into(), done.into()))
         },
     )?;

@@ -78,6 +78,7 @@ impl Stream {
 /// An entry point, and the module that it is in.
 #[derive(Clone, Copy)]
 pub(crate) struct Code {
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub image: Option<&'static [u8]>,
     pub name: &'static str,
 }
@@ -132,6 +133,7 @@ pub(crate) type Holds = SmallVec<[Hold; 6]>;
 pub(crate) struct Call {
     pub code: Code,
     pub grid: Grid,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub parameters: Parameters,
     /// It is written in another language.
     pub external: bool,

@@ -42,8 +42,8 @@ impl GfdConsumer {
     pub fn peek(&self) -> Gfd {
         let slot = self.slot();
         // Pairs with the producer's fence before its stores.
-        // SAFETY: the slot is in the ring.
         Gfd(std::array::from_fn(|word| {
+            // SAFETY: the slot is in the ring.
             unsafe { at_u64(slot + 8 * word as u64) }.load(Ordering::Acquire)
         }))
     }

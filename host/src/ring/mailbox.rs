@@ -59,6 +59,7 @@ impl Mailbox {
     }
 
     /// The fault that the GPU knew of at the last launch's end.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn outcome(&self) -> Option<Fault> {
         Fault::from_bits(self.load(field!(self.address, Words, outcome)))
     }

@@ -50,6 +50,7 @@ pub(crate) struct Settings {
     pub mover: Mover,
     pub transport: Transport,
     pub mover_blocks: Option<u32>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub boost_blocks: Option<u32>,
     pub contexts: u32,
     pub signals: u32,

@@ -17,9 +17,9 @@ const TINY_ACCESSES: u32 = 8;
 #[inline(always)]
 fn unit(command: Command) -> u32 {
     let bits = (command.source() | command.target()) as u32 | command.length();
-    if bits % 8 == 0 {
+    if bits.is_multiple_of(8) {
         8
-    } else if bits % 4 == 0 {
+    } else if bits.is_multiple_of(4) {
         4
     } else {
         1

@@ -84,8 +84,8 @@ impl Gpu {
     pub fn open(ordinal: Option<u32>) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let (count, mut current) = (Self::count()?, 0);
-        // SAFETY: without a current context this fails, and writes nothing.
         let ordinal = ordinal.unwrap_or_else(|| {
+            // SAFETY: without a current context this fails, and writes nothing.
             unsafe { call!(cuCtxGetDevice(&raw mut current)) }.map_or(0, |()| current as u32)
         });
         if ordinal >= count {
