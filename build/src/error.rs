@@ -8,6 +8,7 @@ use std::{fmt, io};
 #[non_exhaustive]
 pub enum Error {
     /// The toolchain lacks the source of `core`.
+    #[non_exhaustive]
     MissingRustSrc {
         /// The toolchain's folder.
         sysroot: PathBuf,
@@ -15,6 +16,7 @@ pub enum Error {
     /// [`Ptx::build`](crate::Ptx::build) was called from something other than a build script.
     NotABuildScript,
     /// The crate does not compile for the GPU.
+    #[non_exhaustive]
     Compile {
         /// The crate's folder.
         manifest_dir: PathBuf,
@@ -24,6 +26,7 @@ pub enum Error {
     /// The crate compiles, but to PTX that cannot be used.
     InvalidPtx(String),
     /// A file could not be read or written, or a tool could not be started.
+    #[non_exhaustive]
     Io {
         /// The file or tool.
         path: PathBuf,

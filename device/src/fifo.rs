@@ -13,6 +13,8 @@ use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger};
 pub struct Fifo {
     pub(crate) handle: FifoHandle,
     pub(crate) watch: Watch,
+    /// Its addresses live only as long as the launch.
+    pub(crate) local: core::marker::PhantomData<*const ()>,
 }
 
 impl Fifo {

@@ -32,7 +32,7 @@ pub unsafe fn window<T: Pod>(memory: Memory<T>, handle: WindowHandle) -> Window<
 /// # Safety
 /// The handles' addresses must be valid wherever the result is used.
 pub unsafe fn fifo(comm: &CommHandle, handle: FifoHandle) -> Fifo {
-    Fifo { handle, watch: Watch::of(comm) }
+    Fifo { handle, watch: Watch::of(comm), local: core::marker::PhantomData }
 }
 
 /// The address of the rank's state.

@@ -5,6 +5,7 @@ use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::fifo::Fifo;
 use crate::member::Member;
+use crate::region::Location;
 use crate::registry::Registration;
 use crate::window::Window;
 use bytemuck::Pod;
@@ -19,6 +20,7 @@ pub struct Passing<'a> {
     pub(crate) member: &'a Member,
     pub(crate) parameters: Parameters,
     pub(crate) holds: Holds,
+    pub(crate) in_host_memory: bool,
     pub(crate) windows: SmallVec<[Arc<Registration>; 4]>,
     /// The addresses of the memory that it is given.
     pub(crate) spans: SmallVec<[Range<u64>; 4]>,
@@ -61,6 +63,7 @@ impl<T: Pod> Argument<device::Memory<T>> for &Buffer<T> {
         )?;
         passing.holds.push(self.region.clone());
         passing.spans.push(self.span());
+        passing.in_host_memory |= self.location() == Location::Host;
         // SAFETY: the launch holds the region.
         Ok(unsafe { internal::memory(self.address, self.len()) })
     }
@@ -81,6 +84,7 @@ impl<T: Pod> Argument<device::Window<T>> for &Window<T> {
         passing.holds.push(self.registration.clone());
         passing.windows.push(self.registration.clone());
         passing.spans.push(self.span());
+        passing.in_host_memory |= self.location() == Location::Host;
         // SAFETY: the launch holds the registration, and with it every part that is mapped.
         Ok(unsafe {
             internal::window(internal::memory(self.address, self.len()), self.registration.handle)

@@ -124,7 +124,8 @@ impl Communicator {
     ///
     /// # Safety
     /// Peers may write the `len` elements, which must stay valid and not be referenced, until
-    /// every rank has dropped the window and ended the launches and graphs that use it.
+    /// every rank has flushed what it posted to the window, dropped it, and ended the launches and
+    /// graphs that use it; or, after a fault, until every rank's communicator has been dropped.
     pub unsafe fn window_from_raw<T: Pod>(
         &self,
         location: Location,

@@ -5,8 +5,9 @@
 
 use crate::backend::Hold;
 use crate::error::{Error, Result};
-use crate::fault::{Finding, Health};
+use crate::health::Health;
 use crate::region::{Export, Location, Region};
+use crate::report::Finding;
 use crate::seat::Seat;
 use outrigger_shared::{Cause, Operation, Rank};
 use parking_lot::{Condvar, Mutex};

@@ -1,6 +1,6 @@
 //! What can go wrong on the host.
 
-use crate::fault::Report;
+use crate::report::Report;
 use outrigger_shared::Fault;
 use std::fmt::Display;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub enum Error {
     /// More was asked for than a stated limit allows.
     #[error("too many {what}: {asked}, and the limit is {limit}")]
     #[non_exhaustive]
-    Limit {
+    TooMany {
         /// What was counted.
         what: &'static str,
         /// How many were asked for.
@@ -77,7 +77,7 @@ impl Error {
     }
 
     pub(crate) fn unless_within(what: &'static str, asked: u64, limit: u64) -> Result<()> {
-        if asked <= limit { Ok(()) } else { Err(Self::Limit { what, asked, limit }) }
+        if asked <= limit { Ok(()) } else { Err(Self::TooMany { what, asked, limit }) }
     }
 }
 

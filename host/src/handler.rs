@@ -3,7 +3,7 @@
 use crate::backend::Device;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::fault::Health;
+use crate::health::Health;
 use crate::region::{Location, Region};
 use crate::ring::TriggerConsumer;
 use crate::seat::Seat;

@@ -53,7 +53,7 @@ impl Builder {
     /// ```
     /// let comm = outrigger::Communicator::builder().contexts(1).from_env()?;
     /// println!("rank {} of {}", comm.rank(), comm.ranks());
-    /// # outrigger::Result::Ok(())
+    /// # Ok::<(), outrigger::Error>(())
     /// ```
     pub fn from_env(&self) -> Result<Communicator> {
         group::watch(|| match Place::from_env().map_err(JoinError::public)? {
@@ -77,7 +77,7 @@ impl Builder {
     /// let [first, second] = outrigger::group(|| Ok([join(0)?, join(1)?]))?;
     /// let (first, second) = (first.wait()?, second.wait()?);
     /// assert_eq!((first.ranks(), second.rank()), (2, Rank(1)));
-    /// # outrigger::Result::Ok(())
+    /// # Ok::<(), outrigger::Error>(())
     /// ```
     pub fn join(&self, id: &UniqueId, rank: Rank, ranks: usize) -> Result<Joining> {
         let applicant = group::watch(|| {

@@ -127,11 +127,13 @@ impl Pending {
     ) -> Result<(Self, P)> {
         member.check_usable()?;
         let (holds, windows, spans) = Default::default();
-        let mut passing = Passing { member, parameters: first, holds, windows, spans };
+        let mut passing =
+            Passing { member, parameters: first, holds, in_host_memory: false, windows, spans };
         let values = arguments.pass(&mut passing)?;
-        let Passing { parameters, mut holds, windows, spans, .. } = passing;
+        let Passing { parameters, mut holds, in_host_memory, windows, spans, .. } = passing;
         holds.push(member.registry.clone());
-        let call = Call { code, grid, parameters, external: true, on_cpu: None, holds };
+        let call =
+            Call { code, grid, parameters, external: true, in_host_memory, on_cpu: None, holds };
         Ok((
             Self { member: member.clone(), call, windows, spans, ticket: Ticket::default() },
             values,

@@ -3,7 +3,7 @@
 use crate::backend::Device;
 use crate::directory::{Access, Directory, Part, Peers};
 use crate::error::{Error, Result};
-use crate::fault::Verdict;
+use crate::health::Verdict;
 use crate::member::{Links, Member};
 use crate::region::{Location, Region};
 use crate::seat::Placement;

@@ -4,13 +4,14 @@ use crate::backend::{Device, Engine};
 use crate::backoff::Backoff;
 use crate::directory::{Directory, Peers};
 use crate::error::{Error, Result};
-use crate::fault::{Health, Report, Verdict};
 use crate::handler::Handler;
+use crate::health::{Health, Verdict};
 use crate::helper;
 use crate::layout::Layout;
 use crate::proxy::{Proxy, SharedProxy};
 use crate::region::{Location, Region};
 use crate::registry::Registry;
+use crate::report::Report;
 use crate::ring::Mailbox;
 use crate::seat::{Placement, Seat};
 use crate::settings::{Backend, Mover, Settings};
@@ -274,7 +275,7 @@ impl Member {
         let departed = self.registry.departed().into_iter().take(MOST_QUEUES_REPORTED);
         lines.extend(departed.map(|rank| format!("rank {rank} has closed its communicator")));
         if seat.health.is_any_driver_behind() {
-            lines.push("the driver mover starved: its copies cannot run while a kernel fills the GPU or another thread's CUDA call blocks; the resident mover has neither limit".into());
+            lines.push("the driver mover starved: its copies cannot run while a kernel fills the GPU, another thread's CUDA call blocks, or a waiting launch shares its hardware queue (see CUDA_DEVICE_MAX_CONNECTIONS); the resident mover has no such limit".into());
         }
         if seat.settings.backend == Backend::Cuda && self.launched_alone.load(Ordering::Relaxed) {
             lines.push("ranks that share a GPU were launched one by one, so a blocking call such as cudaFree may have come between them; launch them in one group".into());
@@ -364,11 +365,11 @@ impl Member {
         self.registry.close();
     }
 
-    /// A mover looks at the verdict only now and then, so one that a graph replays later
-    /// would first run any commands that are left, on memory that is gone by then.
+    /// A mover looks at the verdict only now and then, so one that a graph replays later, or one
+    /// whose guest this rank is, would run any commands that are left on memory that is gone by then.
     fn disarm_replays(&self) -> Result<()> {
-        let was_captured = self.seat.was_captured.load(Ordering::Relaxed);
-        let Some(fault) = self.seat.health.mailbox.verdict().filter(|_| was_captured) else {
+        let may_be_served = self.seat.was_captured.load(Ordering::Relaxed) || self.seat.has_remote;
+        let Some(fault) = self.seat.health.mailbox.verdict().filter(|_| may_be_served) else {
             return Ok(());
         };
         let word = field!(self.seat.handle.state, RankState, fault);

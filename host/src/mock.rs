@@ -4,7 +4,7 @@
 use crate::backend::Device;
 use crate::builder::Builder;
 use crate::error::Result;
-use crate::fault::Health;
+use crate::health::Health;
 use crate::layout::Layout;
 use crate::proxy::{Proxy, Stats};
 use crate::region::{Location, Region};

@@ -5,7 +5,7 @@ use crate::directory::{Access, CONTROL_SERIAL, Directory, Part, Peers};
 use crate::error::{Error, Result};
 use crate::region::{Export, Location, Region};
 use crate::seat::Seat;
-use crate::transport::Extent;
+use crate::transport::{Extent, STAGING_SERIAL};
 use outrigger_shared::handle::{WINDOW_SLOT_MASK, WindowHandle};
 use outrigger_shared::{ProxyTrigger, Rank};
 use parking_lot::Mutex;
@@ -14,8 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 const USER_SLOTS: usize = ProxyTrigger::WINDOWS as usize;
-/// One that `register` never reaches.
-const STAGING_SERIAL: u32 = u32::MAX;
+
 /// How long the news that a rank has gone may trail the loss of its memory.
 const NEWS_DELAY: Duration = Duration::from_secs(5);
 
@@ -64,7 +63,7 @@ impl Registry {
     pub fn register(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
         let mut slots = self.slots.lock();
         let Some(&slot) = slots.free.front() else {
-            return Err(Error::Limit {
+            return Err(Error::TooMany {
                 what: "windows at once on a communicator",
                 asked: USER_SLOTS as u64 + 1,
                 limit: USER_SLOTS as u64,
@@ -144,6 +143,10 @@ impl Registry {
         location: Location,
     ) -> Result<Option<Region>> {
         let has_left = |patience| self.directory.has_left(rank, patience, &self.seat.health);
+        // Its memory may still open, if it lies beside some that is mapped already.
+        if has_left(Duration::ZERO) {
+            return Ok(None);
+        }
         match self.device.import(export, bytes, location, self.peers.lease(serial)) {
             Err(_) if has_left(NEWS_DELAY) => Ok(None),
             mapped => mapped.map(Some),

@@ -1,6 +1,6 @@
 //! All that a rank's kernels reach: its two blocks of memory, and the proxy behind them.
 
-use crate::fault::Health;
+use crate::health::Health;
 use crate::layout::Layout;
 use crate::proxy::SharedProxy;
 use crate::region::Region;

@@ -5,7 +5,7 @@ use crate::backend::{Code, Grid, Hold};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::member::Member;
-use crate::region::Region;
+use crate::region::{Location, Region};
 use crate::settings::Backend;
 use crate::staging::Staging;
 use bytemuck::Pod;
@@ -80,6 +80,8 @@ impl Bytes {
 impl Argument<device::Memory<u8>> for Bytes {
     fn pass(self, passing: &mut Passing<'_>) -> Result<device::Memory<u8>> {
         let Range { start, end } = self.span;
+        passing.in_host_memory |=
+            self.region.as_ref().is_some_and(|region| region.location == Location::Host);
         passing.holds.extend(self.region.map(|region| region as Hold));
         passing.spans.push(start..end);
         // SAFETY: the launch holds the region that the span is in.

@@ -70,7 +70,7 @@ pub unsafe fn finish(_: Comm, seats: Seats, counted: u32) {
         let drained = watch.wait(Waiting::new(Operation::Drain, None, 0), issued.into(), 32, poll);
         arch::add_u64(field!(state, RankState, stops), 1, Scope::Gpu);
         // Pairs with the mover's fence before it settles, and with the host's acquire of the outcome.
-        fence(Scope::Block);
+        fence(Scope::System);
         let fault = healthy.and(drained).map_or_else(|fault| fault.to_bits(), |_| 0);
         arch::store_u64(field!(mailbox, Mailbox, stalls), stalls, Scope::System);
         arch::write_8(field!(state, RankState, launches), launches);

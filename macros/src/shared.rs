@@ -22,32 +22,34 @@ fn expand_static(array: &TypeArray) -> TokenStream {
     let locate = format!("cvta.shared.u64 {{}}, {symbol};");
     let TypeArray { elem, len, .. } = array;
     quote! {{
-        #[cfg(target_arch = "nvptx64")]
-        let address = {
-            // A module cannot see the block's names, but it can see this impl.
-            mod declaration {
-                pub struct Array;
-                ::core::arch::global_asm!(#declare, align = const 16, bytes = const Array::BYTES);
-            }
-            #[allow(non_local_definitions)]
-            impl declaration::Array {
-                const BYTES: usize = ::core::mem::size_of::<#array>();
-            }
-            let address: u64;
-            // SAFETY: this only takes the address of the array declared above.
-            unsafe { ::core::arch::asm!(#locate, out(reg64) address, options(pure, nomem, nostack)) };
-            address
-        };
-        #[cfg(not(target_arch = "nvptx64"))]
-        let address = {
-            static KEY: ::core::sync::atomic::AtomicU8 = ::core::sync::atomic::AtomicU8::new(0);
-            ::outrigger_device::internal::arch::shared_array(KEY.as_ptr() as usize, ::core::mem::size_of::<#array>())
-        };
-        const __LEN: usize = #len;
-        const { ::core::assert!(::core::mem::align_of::<#elem>() <= 16, "shared memory is aligned to 16 bytes") };
-        // SAFETY: the array is this large and this aligned, and lives as long as the block.
-        unsafe { ::outrigger_device::internal::memory::<#elem>(address, __LEN) }
-    }}
+            #[cfg(target_arch = "nvptx64")]
+            let address = {
+                // A module cannot see the block's names, but it can see this impl.
+                mod declaration {
+                    pub struct Array;
+                    ::core::arch::global_asm!(#declare, align = const 16, bytes = const Array::BYTES);
+                }
+                #[allow(non_local_definitions)]
+                impl declaration::Array {
+                    const BYTES: usize = ::core::mem::size_of::<#array>();
+                }
+                let address: u64;
+                // SAFETY: this only takes the address of the array declared above.
+                unsafe { ::core::arch::asm!(#locate, out(reg64) address, options(pure, nomem, nostack)) };
+                address
+            };
+            #[cfg(not(target_arch = "nvptx64"))]
+            let address = {
+                // A constant cannot be generic, so this one key never names arrays of two sizes.
+    const __BYTES: usize = ::core::mem::size_of::<#array>();
+                static KEY: ::core::sync::atomic::AtomicU8 = ::core::sync::atomic::AtomicU8::new(0);
+                ::outrigger_device::internal::arch::shared_array(KEY.as_ptr() as usize, __BYTES)
+            };
+            const __LEN: usize = #len;
+            const { ::core::assert!(::core::mem::align_of::<#elem>() <= 16, "shared memory is aligned to 16 bytes") };
+            // SAFETY: the array is this large and this aligned, and lives as long as the block.
+            unsafe { ::outrigger_device::internal::memory::<#elem>(address, __LEN) }
+        }}
 }
 
 /// Dynamic shared memory has one name in a module, which `kernel_crate!` declares.

@@ -86,7 +86,8 @@ pub struct WindowHandle {
     pub peers: u64,
     /// How many ranks that is.
     pub ranks: u32,
-    /// 1 if any rank's part is in host memory.
+    /// 1 if this rank's part is in host memory. An add to a peer's that is needs no wider fence:
+    /// the proxy makes it only after one of the mover's.
     pub in_host_memory: u32,
 }
 

@@ -2,6 +2,7 @@
 
 /// A kernel and the shape to run it in.
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct Grid<'a> {
     pub(crate) blocks: u32,
     pub(crate) threads: u32,

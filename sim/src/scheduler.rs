@@ -27,6 +27,7 @@ pub enum Next {
 #[non_exhaustive]
 pub enum Stopped {
     /// Every thread of a block waits in a barrier or warp operation that cannot complete.
+    #[non_exhaustive]
     Deadlock {
         /// The index of the block's stream.
         stream: usize,

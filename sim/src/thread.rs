@@ -26,6 +26,7 @@ pub fn relax() {
 
 /// Counts one read, at which the thread may be interrupted.
 #[inline]
+#[doc(hidden)]
 pub fn count_read() {
     match BUDGET.get().checked_sub(1) {
         Some(left) => BUDGET.set(left),
@@ -35,6 +36,7 @@ pub fn count_read() {
 
 /// Counts one write, at which the thread may be interrupted. A round with a write is not idle.
 #[inline]
+#[doc(hidden)]
 pub fn count_write() {
     PROGRESS.set(true);
     count_read();
@@ -104,6 +106,7 @@ pub fn barrier(id: u32, threads: Option<u32>, vote: bool) -> bool {
 ///
 /// # Panics
 /// Outside a grid.
+#[doc(hidden)]
 pub fn shared_array(key: usize, bytes: usize) -> *mut u8 {
     with_current(|context| {
         let mut arrays = context.shared.arrays.borrow_mut();
@@ -121,6 +124,7 @@ pub fn shared_array(key: usize, bytes: usize) -> *mut u8 {
 ///
 /// # Panics
 /// Outside a grid.
+#[doc(hidden)]
 pub fn dynamic_shared() -> (*mut u8, usize) {
     let bytes = with_current(|context| context.shared.dynamic_bytes).unwrap_or(0);
     (shared_array(DYNAMIC, bytes), bytes)

@@ -107,7 +107,10 @@ fn threads_that_wait_for_each_other_are_a_deadlock() {
     };
     for body in [&at_two_barriers as &dyn Fn(), &in_a_warp_and_at_a_barrier] {
         let stopped = run_grid(Grid::new(2, 32, body), None);
-        assert!(matches!(stopped, Err(Stopped::Deadlock { stream: 0, block: 1 })), "{stopped:?}");
+        assert!(
+            matches!(stopped, Err(Stopped::Deadlock { stream: 0, block: 1, .. })),
+            "{stopped:?}"
+        );
     }
 }
 

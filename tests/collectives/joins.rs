@@ -116,7 +116,7 @@ fn a_group_holds_1024_joins_and_communicators(setup: &Setup) -> Result<()> {
     let launches = pair.record()?;
     for refused in [join(1022).map(drop), extra.barrier().map(drop)] {
         assert!(
-            matches!(refused, Err(Error::Limit { asked: 1025, limit: 1024, .. })),
+            matches!(refused, Err(Error::TooMany { asked: 1025, limit: 1024, .. })),
             "{refused:?}"
         );
     }

@@ -23,7 +23,7 @@ fn more_windows_or_channels_than_ids_are_refused(setup: &Setup) -> Result<()> {
     let others = (0..510).map(|_| comms[0].window::<u8>(1)).collect::<Result<Vec<_>>>()?;
     let stage = Stage::on(setup, comms, 64)?;
     let error = stage.comms[0].window::<u8>(1).unwrap_err();
-    assert!(matches!(error, Error::Limit { limit: 512, .. }), "{error}");
+    assert!(matches!(error, Error::TooMany { limit: 512, .. }), "{error}");
     assert!(error.to_string().contains("512"), "{error}");
     stage.run(By::Thread, |_| {
         vec![line(PORT_PUT_SIGNAL).bytes(0, 0, 64), line(PORT_WAIT), sees(0, &pattern(0, 64))]
@@ -32,7 +32,7 @@ fn more_windows_or_channels_than_ids_are_refused(setup: &Setup) -> Result<()> {
     assert_eq!(stage.comms[0].window::<u8>(3)?.to_vec()?, [0; 3]);
 
     let error = setup.builder().channels(513).local(2).unwrap_err();
-    assert!(matches!(error, Error::Limit { asked: 1026, limit: 1024, .. }), "{error}");
+    assert!(matches!(error, Error::TooMany { asked: 1026, limit: 1024, .. }), "{error}");
     Ok(())
 }
 

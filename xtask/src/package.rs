@@ -57,7 +57,9 @@ pub fn build_for_bundle(workspace: &Workspace) -> Result<PathBuf> {
     outrigger.args(["--quiet", "--package=outrigger-cli", "--"]);
     let root = workspace.root.to_string_lossy();
     let project = outside.new_project("bundled", outrigger, ["--path", &root])?;
-    process::run(outside.for_gpu("build")?.current_dir(project))?;
+    process::run(
+        outside.for_gpu("build")?.env("CARGO_PROFILE_DEV_STRIP", "true").current_dir(project),
+    )?;
     Ok(workspace.target_dir.join("debug").join(PROJECT))
 }
 

@@ -34,7 +34,11 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     if skips.unless("the PTX checks and the GPU tests", install::toolchain())?.is_some() {
         ptx::build(workspace, &ptx::Options { check: true, ..Default::default() }, &mut skips)?;
         match cuda::driver() {
-            Some(_) => cuda::enable(&mut cargo, &workspace.packages)?,
+            Some(_) => {
+                // With the default of 8, a driver mover soon shares a hardware queue with a waiting launch.
+                cargo.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+                cuda::enable(&mut cargo, &workspace.packages)?
+            }
             None => skips.note("the GPU tests", "this machine has no NVIDIA GPU with a driver"),
         }
     } else {

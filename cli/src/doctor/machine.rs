@@ -28,7 +28,7 @@ pub fn ptx_toolchain() -> Finding {
             Finding::ok(format!("Rust with rust-src, in {sysroot}"))
                 .with(json!({ "sysroot": sysroot }))
         }
-        Err(Error::MissingRustSrc { sysroot }) => Finding::missing(
+        Err(Error::MissingRustSrc { sysroot, .. }) => Finding::missing(
             format!("the Rust in {} lacks the source of `core`\n{WHO}", sysroot.display()),
             "run `rustup component add rust-src`",
         ),

@@ -69,7 +69,9 @@ const GPU_BLOCKS: usize = 32;
 /// which under a launcher only joining reveals.
 fn join_with_channels(args: &Args, builder: Builder, channels: usize) -> Result<Vec<Communicator>> {
     match args.job.join(builder.clone().channels(channels)) {
-        Err(error) if channels > 1 && matches!(error.downcast_ref(), Some(Error::Limit { .. })) => {
+        Err(error)
+            if channels > 1 && matches!(error.downcast_ref(), Some(Error::TooMany { .. })) =>
+        {
             join_with_channels(args, builder, channels / 2)
         }
         joined => joined,

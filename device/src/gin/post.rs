@@ -14,7 +14,7 @@ use outrigger_shared::{Action, Cause, Fault, Gfd, GfdFields, Operation, Rank, Si
 /// An operation that is not posted yet. Add options, then call [`Self::post`].
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `post` is called"]
-pub struct Post<C> {
+pub struct Post<C = crate::Thread> {
     gin: Gin<C>,
     peer: Rank,
     operation: Operation,

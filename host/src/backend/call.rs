@@ -137,6 +137,9 @@ pub(crate) struct Call {
     pub parameters: Parameters,
     /// It is written in another language.
     pub external: bool,
+    /// It is given host memory.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub in_host_memory: bool,
     /// What each thread runs, on the CPU back end.
     pub on_cpu: Option<Box<dyn Fn() + Send>>,
     pub holds: Holds,

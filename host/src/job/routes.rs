@@ -51,7 +51,9 @@ pub(super) struct Routes {
 
 impl Routes {
     pub fn choose(rank: Rank, cards: &[Card], device: &Device, transport: Transport) -> Self {
-        let own = &cards[rank.index()];
+        // One rank of a process at a time, or its unmapping below could be put off by another's.
+        static CHOOSING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let (own, _alone) = (&cards[rank.index()], CHOOSING.lock());
         let mut routes =
             Self { rank, to: Vec::new(), neighbours: Vec::new(), sharing: 0, first_remote: None };
         for (peer, card) in (0..).map(Rank).zip(cards) {

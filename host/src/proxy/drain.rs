@@ -5,7 +5,7 @@
 
 use super::Proxy;
 use super::check::{self, Precedent};
-use crate::fault::Finding;
+use crate::report::Finding;
 use crate::ring::{CommandWriter, GfdConsumer, TriggerConsumer};
 use outrigger_shared::command::Command;
 use outrigger_shared::{Action, Cause, Gfd, Operation, ProxyTrigger};

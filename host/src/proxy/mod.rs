@@ -9,8 +9,9 @@ mod thread;
 
 pub(crate) use thread::SharedProxy;
 
-use crate::fault::{Finding, Health};
+use crate::health::Health;
 use crate::layout::Layout;
+use crate::report::Finding;
 use crate::ring::{CommandWriter, GfdConsumer, TriggerConsumer};
 use crate::settings::Settings;
 use crate::transport::{Local, Remote, Windows};
@@ -138,7 +139,12 @@ impl Proxy {
                 }
             }
         }
+        let was_deferring = self.router.local.horizon().is_none();
         let busy = self.router.finish_step(&self.windows)?;
+        if was_deferring {
+            // Adds that have just been let out may name windows that were retired before.
+            self.windows.postpone(self.position());
+        }
         self.release_windows();
         Ok(busy || self.operations != before)
     }

@@ -8,9 +8,9 @@ mod windows;
 
 pub(crate) use local::{Add, Local};
 pub(crate) use request::{Far, Near, Request, Signal, Transfer};
-pub(crate) use windows::{CONTROL_SERIAL, Extent, Windows};
+pub(crate) use windows::{CONTROL_SERIAL, Extent, STAGING_SERIAL, Windows};
 
-use crate::fault::Finding;
+use crate::report::Finding;
 use outrigger_shared::Rank;
 
 /// A transport to peers whose memory is not mapped here.

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 /// The serial number of a rank's control block.
 pub(crate) const CONTROL_SERIAL: u32 = 0;
+/// That of the collectives' window, which no user's ever reaches.
+pub(crate) const STAGING_SERIAL: u32 = u32::MAX;
 
 /// One rank's part of a window.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,7 +81,9 @@ impl Windows {
 
     pub fn publish(&mut self, serial: u32, region: Arc<Region>) {
         self.published.insert(serial, region);
-        self.newest = self.newest.max(serial);
+        if serial != STAGING_SERIAL {
+            self.newest = self.newest.max(serial);
+        }
     }
 
     /// Whether the window once existed, and every rank has let go of it.
@@ -106,6 +110,11 @@ impl Windows {
 
     pub fn empty(&mut self, slot: usize, position: u64) {
         self.retired.push_back((position, std::mem::take(&mut self.slots[slot]).regions));
+    }
+
+    /// Keeps all that is retired until the mover has reached `position`.
+    pub fn postpone(&mut self, position: u64) {
+        self.retired.iter_mut().for_each(|(after, _)| *after = position);
     }
 
     /// Lets go of the memory that no command after `done` names.

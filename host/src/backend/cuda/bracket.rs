@@ -4,7 +4,7 @@
 use super::gpu::Gpu;
 use super::graph::{Graphs, Node, Plan};
 use super::stream::RawStream;
-use crate::backend::call::{Call, Code, Grid, Parameters};
+use crate::backend::call::{Call, Code, Grid, Hold, Holds, Parameters};
 use crate::error::{Error, Result};
 use crate::region::Location;
 use crate::seat::Seat;
@@ -12,6 +12,7 @@ use outrigger_device::Kernel;
 use outrigger_kernels::{bracket, mover};
 use outrigger_shared::Limit;
 use outrigger_shared::handle::{CommHandle, MOST_SEATS};
+use std::sync::Arc;
 use std::time::Duration;
 
 const MOVER_THREADS: usize = 1024;
@@ -62,10 +63,12 @@ fn check_residency(gpu: &Gpu, movers: u32, needs: &[(usize, u32)]) -> Result<()>
 pub(super) struct Bracket<'a> {
     pub gpu: &'a Gpu,
     pub seats: Vec<&'a Seat>,
+    guests: Vec<Arc<Seat>>,
     /// Each seat's kernels in order, with that seat's index.
     users: Vec<(usize, Node)>,
     /// A chained kernel is not complete until the mover before it is, so nothing could follow
-    /// it; and a kernel that is not ours might let the finish start early.
+    /// it; a kernel that is not ours might let the finish start early; and only completion
+    /// brings its writes to host memory.
     chainable: bool,
 }
 
@@ -81,12 +84,14 @@ impl<'a> Bracket<'a> {
         let mut this = Self {
             gpu,
             seats: Vec::with_capacity(works.len()),
+            guests: Vec::new(),
             users: Vec::with_capacity(works.len()),
             chainable: true,
         };
         for (seat, calls) in works {
             this.chainable &=
-                matches!(calls, [Call { external: false, .. }]) && seat.mover_blocks > 0;
+                matches!(calls, [Call { external: false, in_host_memory: false, .. }])
+                    && seat.mover_blocks > 0;
             let mut largest = (0, 1);
             for Call { code, grid, parameters, .. } in calls {
                 let function = gpu.function(*code, *grid)?;
@@ -109,6 +114,19 @@ impl<'a> Bracket<'a> {
         Ok(this)
     }
 
+    /// Has the movers also serve the GPU's other communicators that get work over the network.
+    /// The launch must hold what this returns.
+    pub fn invite_guests(&mut self) -> Holds {
+        self.guests = self.gpu.live_seats();
+        self.guests.retain(|other| {
+            other.has_remote
+                && other.mover_blocks > 0
+                && !other.health.is_over()
+                && self.seats.iter().all(|own| !std::ptr::eq(*own, &**other))
+        });
+        self.guests.iter().map(|guest| guest.clone() as Hold).collect()
+    }
+
     /// `counted`: the host will wait for this launch by its number.
     pub fn plan(self, counted: bool) -> Result<Plan> {
         let chained = self.chainable && *self.gpu.chains.lock() == Some(true);
@@ -125,13 +143,7 @@ impl<'a> Bracket<'a> {
     ) -> Result<Plan> {
         let (gpu, mut plan) =
             (self.gpu, Plan::new(chained, self.users.len() + self.seats.len() + 3));
-        let others = gpu.live_seats();
-        let is_guest = |other: &&Seat| {
-            other.has_remote
-                && other.mover_blocks > 0
-                && self.seats.iter().all(|own| !std::ptr::eq(*own, *other))
-        };
-        let guests = || others.iter().map(|other| &**other).filter(is_guest).filter(|_| counted);
+        let guests = || self.guests.iter().map(|guest| &**guest);
         // Seats with as many mover blocks share one launch of the mover, and one gate.
         let mut starts = vec![None; self.seats.len()];
         for first in 0..self.seats.len() {
@@ -191,8 +203,13 @@ pub(super) fn test_overlap(gpu: &'static Gpu, seat: &Seat, stream: RawStream) ->
         let detect = node(gpu, bracket::detect_overlap(), Grid::new(1, 1), &comm, |it| {
             it.with(&[found.address, 1])
         })?;
-        let bracket =
-            Bracket { gpu, seats: vec![seat], users: vec![(0, detect)], chainable: chained };
+        let bracket = Bracket {
+            gpu,
+            seats: vec![seat],
+            guests: Vec::new(),
+            users: vec![(0, detect)],
+            chainable: chained,
+        };
         let (mut graphs, mut answer) = (Graphs::default(), 0u32);
         // SAFETY: the seat and the word outlive the launch, which ends here.
         unsafe {

@@ -10,7 +10,7 @@ use crate::backend::call::{Call, Code, Grid, Holds, Stream};
 use crate::backend::driver::Driver;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::fault::Finding;
+use crate::report::Finding;
 use crate::seat::Seat;
 use outrigger_kernels::{bracket::add_word, mover};
 use outrigger_shared::Cause;
@@ -246,7 +246,7 @@ impl<'a> Ready<'a> {
     fn new(mut works: Vec<(&'a Engine, Vec<Call>)>) -> Result<Self> {
         let engines: Vec<_> = works.iter().map(|(engine, _)| *engine).collect();
         let (gpu, _current) = (engines[0].gpu, engines[0].gpu.enter()?);
-        let bracket = Bracket::new(
+        let mut bracket = Bracket::new(
             gpu,
             works.iter_mut().map(|(engine, calls)| (&*engine.seat, &mut calls[..])).collect(),
         )?;
@@ -269,12 +269,13 @@ impl<'a> Ready<'a> {
         if capturing && states.iter().any(|state| state.user_stream != Some(stream)) {
             return Err(Error::Invalid("the ranks of a captured group on one GPU must all have the stream that is being captured".into()));
         }
+        let guests = if capturing { Holds::new() } else { bracket.invite_guests() };
         let mut captured = Some(bracket.plan(!capturing)?);
         if let Some(plan) = captured.take_if(|_| !capturing) {
             // SAFETY: the calls' holds and the seats are kept until the launch has ended.
             unsafe { states[0].graphs.prepare(gpu.context, plan) }?;
         }
-        let holds = works
+        let mut holds: Vec<Holds> = works
             .into_iter()
             .map(|(_, calls)| {
                 calls
@@ -287,6 +288,7 @@ impl<'a> Ready<'a> {
                     .unwrap_or_default()
             })
             .collect();
+        holds[0].extend(guests);
         Ok(Self { engines, states, holds, stream, crew, captured })
     }
 

@@ -10,6 +10,9 @@ use cust::sys::{self, CUdevice_P2PAttribute as Link, CUipcMemHandle, CUresult};
 
 const ALREADY_ENABLED: u32 = CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32;
 
+/// Ranks of one process open the same handles, which fails if two of them do so at once.
+static IPC: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 fn device(ordinal: u32) -> Result<sys::CUdevice> {
     let mut device = 0;
     // SAFETY: the driver checks the ordinal.
@@ -102,9 +105,11 @@ impl Gpu {
         // SAFETY: the context is current. The driver counts how often an allocation is opened, so
         // two windows in one allocation each close it once. Its owner has vouched for the range.
         unsafe {
+            let opening = IPC.lock();
             call!(cuIpcOpenMemHandle_v2(&raw mut start, handle, flags))?;
+            drop(opening);
             let close = Cleanup::new(self, move || {
-                let _until_closed = hold;
+                let (_until_closed, _closing) = (hold, IPC.lock());
                 call!(cuIpcCloseMemHandle(start))
             });
             Region::new(start.saturating_add(offset), bytes, Location::Gpu, close)

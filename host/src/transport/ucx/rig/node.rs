@@ -1,8 +1,8 @@
 //! One rank: its memory, its transports, and a mover that runs only when told to.
 
 use crate::backend::Device;
-use crate::fault::Finding;
 use crate::region::{Location, Region};
+use crate::report::Finding;
 use crate::ring::{CommandReader, CommandWriter, Mailbox};
 use crate::transport::ucx::STAGING_BYTES;
 use crate::transport::ucx::carrier::Carrier;

@@ -1,6 +1,6 @@
 //! Who learns of a fault, and how.
 
-use super::{Finding, Waiter};
+use crate::report::{Finding, Waiter};
 use crate::ring::Mailbox;
 use outrigger_shared::{Cause, Fault, Operation, Rank};
 use parking_lot::Mutex;
