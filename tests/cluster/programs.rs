@@ -234,8 +234,14 @@ fn join_by_id() -> Result<()> {
 }
 
 fn fail_groups() -> Result<()> {
-    drop(Communicator::local(1)?);
-    let (before, plain) = (holdings(), Communicator::builder());
+    // One join first, after which the CUDA driver has opened all that it keeps for sharing memory.
+    let (id, plain) = (UniqueId::at([127, 0, 0, 1].into())?, Communicator::builder());
+    let first = outrigger::group(|| {
+        (0..2).map(|rank| plain.join(&id, Rank(rank), 2)).collect::<Result<Vec<_>>>()
+    })?;
+    drop(first.into_iter().map(|joining| joining.wait()).collect::<Result<Vec<_>>>()?);
+    let before = holdings();
+    assert_eq!(before[2], 0, "shared memory outlives its communicators");
     let impatient = plain.clone().join_timeout(Duration::from_secs(1));
     let cases: [(&Builder, u32, usize, &str); 5] = [
         (&plain.clone().signals(8), 2, 3, "the number of signals is 256 on rank"),

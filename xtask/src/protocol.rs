@@ -23,7 +23,9 @@ pub fn check(ptx: &str) -> Result<()> {
             bail!("there is no {what}");
         }
     }
-    match opcodes.iter().find(|opcode| fits(opcode, "atom|red") && !fits(opcode, SPELLED_OUT)) {
+    // By the first word alone: `barrier.red` is no atomic.
+    let is_atomic = |opcode: &str| opcode.starts_with("atom.") || opcode.starts_with("red.");
+    match opcodes.iter().find(|opcode| is_atomic(opcode) && !fits(opcode, SPELLED_OUT)) {
         Some(atomic) => bail!("`{atomic}` states no ordering or no scope; write it as PTX"),
         None => Ok(()),
     }

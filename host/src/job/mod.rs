@@ -54,6 +54,13 @@ impl Applicant {
 
     /// Meets the other ranks. The caller must see to it that the member is closed.
     pub fn join(&self, cancelled: &dyn Fn() -> bool) -> Result<Arc<Member>> {
+        let member = self.meet(cancelled);
+        // After a failure, nothing else would free the samples.
+        self.device.collect();
+        member
+    }
+
+    fn meet(&self, cancelled: &dyn Fn() -> bool) -> Result<Arc<Member>> {
         let samples = Samples::new(&self.device, &self.settings);
         let joined = bootstrap::join(&self.place, &self.terms(&samples.card), cancelled)
             .map_err(JoinError::public)?;

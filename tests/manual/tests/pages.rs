@@ -29,6 +29,10 @@ fn files_under(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
     files
 }
 
+fn pages() -> Vec<PathBuf> {
+    [files_under("docs", "md"), vec![root().join("README.md")]].concat()
+}
+
 fn variables_in(text: &str) -> impl Iterator<Item = String> {
     let is_in_name = |it: char| it.is_ascii_uppercase() || it.is_ascii_digit() || it == '_';
     let words = text.split(move |it| !is_in_name(it));
@@ -87,4 +91,23 @@ fn a_bad_value_is_an_error_that_names_its_variable() {
         let printed = String::from_utf8_lossy(&output.stdout);
         assert!(printed.contains(&format!("refused {variable}: ")), "{variable}: {printed}");
     }
+}
+
+#[test]
+fn links_lead_somewhere_and_the_readme_lists_every_page() {
+    let (readme, mut broken) = (read("README.md"), Vec::new());
+    for page in pages() {
+        let (name, text) = (page.file_name().unwrap().to_string_lossy(), read(&page));
+        if name != "README.md" && !readme.contains(&format!("(docs/{name})")) {
+            broken.push(format!("README.md does not list {name}"));
+        }
+        let prose = text.split("```").step_by(2);
+        let links = prose.flat_map(|prose| prose.split("](").skip(1));
+        for link in links.filter_map(|rest| rest.split([')', '#']).next()) {
+            if !link.contains("://") && !page.parent().unwrap().join(link).exists() {
+                broken.push(format!("{name} links to {link}"));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
 }

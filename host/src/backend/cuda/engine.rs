@@ -272,6 +272,13 @@ impl<'a> Ready<'a> {
         let guests = if capturing { Holds::new() } else { bracket.invite_guests() };
         let mut captured = Some(bracket.plan(!capturing)?);
         if let Some(plan) = captured.take_if(|_| !capturing) {
+            // Readying a new graph can block other threads' calls until running kernels end, and
+            // those may be waiting for a driver mover's.
+            for engine in engines.iter().filter(|engine| engine.seat.mover_blocks == 0) {
+                if !states[0].graphs.knows(&plan) {
+                    engine.wait(engine.seat.launched.load(Relaxed));
+                }
+            }
             // SAFETY: the calls' holds and the seats are kept until the launch has ended.
             unsafe { states[0].graphs.prepare(gpu.context, plan) }?;
         }

@@ -247,16 +247,16 @@ impl Gpu {
     /// Frees what has been dropped, if no launch is running or being made: one of them might be
     /// waiting for a launch that the free would block.
     pub fn collect(&self) {
-        if self.dropped.lock().is_empty() {
-            return;
+        // A thread that finds another collecting leaves its part to that one's next turn.
+        while !self.dropped.lock().is_empty() {
+            let Some(_alone) = self.launching.try_write() else { return };
+            if self.live_seats().iter().any(|seat| seat.is_busy()) {
+                return;
+            }
+            let dropped = std::mem::take(&mut *self.dropped.lock());
+            // The driver waits for a mover or boost that is still leaving.
+            let free_all = |_current| dropped.into_iter().for_each(|free| log_failure(free()));
+            log_failure(self.enter().map(free_all));
         }
-        let Some(_alone) = self.launching.try_write() else { return };
-        if self.live_seats().iter().any(|seat| seat.is_busy()) {
-            return;
-        }
-        let dropped = std::mem::take(&mut *self.dropped.lock());
-        // The driver waits for a mover or boost that is still leaving.
-        let free_all = |_current| dropped.into_iter().for_each(|free| log_failure(free()));
-        log_failure(self.enter().map(free_all));
     }
 }

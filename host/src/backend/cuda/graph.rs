@@ -253,6 +253,10 @@ impl Drop for Executable {
 pub(super) struct Graphs(Vec<Executable>);
 
 impl Graphs {
+    pub fn knows(&self, plan: &Plan) -> bool {
+        self.0.iter().any(|known| known.plan.has_shape_of(plan))
+    }
+
     /// Makes `plan` the one that [`Self::launch`] launches.
     pub unsafe fn prepare(&mut self, context: Handle<CUcontext>, plan: Plan) -> Result<()> {
         // SAFETY: the caller vouches for the plan.
