@@ -151,7 +151,7 @@ impl Gfd {
     }
 
     /// Whether this is complete, and differs from `other`, which is complete too, at most in
-    /// its [`Self::measures`] or its [`Self::value`].
+    /// its [`Self::measures`], its [`Self::value`], or in whether it [`Self::is_concurrent`].
     #[doc(hidden)]
     #[inline(always)]
     pub const fn resembles(&self, other: &Self) -> bool {
@@ -159,13 +159,13 @@ impl Gfd {
         // NCCL's garbage varies from one descriptor to the next, so only fields are compared.
         const ALL: u64 = u64::MAX;
         let source = if op & INLINE == 0 { WHOLE.put(ALL) } else { 0 };
-        let extension = if op & EXTENDED == 0 { 0 } else { ALL };
-        let differences = (a[0] ^ b[0]) & OP.put(ALL)
+
+        let differences = (a[0] ^ b[0]) & OP.put(!EXTENDED)
             | (a[2] ^ b[2]) & source
             | (a[4] ^ b[4])
             | (a[5] ^ b[5]) & (COUNTER_ID.put(ALL) | SIGNAL_ID.put(ALL) | OPERAND_LOW.put(ALL))
             | (a[6] ^ b[6]) & OPERAND_HIGH.put(ALL)
-            | (a[7] ^ b[7]) & extension;
+            | (self.extension() ^ other.extension()) & (KIND.put(ALL) | AGGREGATE.put(ALL));
         self.is_complete() & (differences == 0)
     }
 
@@ -174,6 +174,19 @@ impl Gfd {
     #[inline(always)]
     pub const fn measures(&self) -> [u64; 3] {
         [WHOLE.get(self.0[1]), WHOLE.get(self.0[3]), SIZE.get(self.0[0])]
+    }
+
+    /// Word 7, or 0 where that holds garbage.
+    #[inline(always)]
+    const fn extension(&self) -> u64 {
+        if OP.get(self.0[0]) & EXTENDED == 0 { 0 } else { self.0[7] }
+    }
+
+    /// See [`GfdFields::concurrent`].
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn is_concurrent(&self) -> bool {
+        CONCURRENT.get(self.extension()) != 0
     }
 
     /// All 64 bits of the inline value or operand, if this has one.
@@ -188,7 +201,7 @@ impl Gfd {
     pub const fn decode(&self) -> Result<GfdFields, FormatError> {
         let w = &self.0;
         let (op, size) = (OP.get(w[0]), SIZE.get(w[0]));
-        let extension = if op & EXTENDED == 0 { 0 } else { w[7] };
+        let extension = self.extension();
         let from = Place::new(WHOLE.get(w[2]), WHOLE.get(w[1]));
         let to = Place::new(WHOLE.get(w[4]), WHOLE.get(w[3]));
         let value = self.value();
@@ -213,7 +226,7 @@ impl Gfd {
             signal,
             counter: if op & COUNTER == 0 { None } else { Some(COUNTER_ID.get(w[5]) as u16) },
             aggregate: AGGREGATE.get(extension) != 0,
-            concurrent: CONCURRENT.get(extension) != 0,
+            concurrent: self.is_concurrent(),
         })
     }
 }

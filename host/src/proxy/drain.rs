@@ -159,7 +159,7 @@ impl Proxy {
                     gfd_run(queue, &mut router.local.ring, left - 1, &gfd, move |next| {
                         known
                             .add(next.measures()[1], next.value())
-                            .filter(|_| next.measures()[2] == 8)
+                            .filter(|_| next.measures()[2] == 8 && next.is_concurrent())
                     })
                 }
                 _ => (0, 0),

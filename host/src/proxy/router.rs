@@ -85,7 +85,7 @@ impl Router {
         if count > 0 {
             let lane = &mut self.lanes[index as usize];
             lane.batch += count;
-            self.local.notify(index, request, lane.control, request.concurrent, count.into());
+            self.local.notify(index, request, lane.control, false, count.into());
         }
     }
 
