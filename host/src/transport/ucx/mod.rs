@@ -67,10 +67,10 @@ impl Listener {
         &self.address
     }
 
-    /// Joins the job whose key is `key`. No connection is made until a peer is first used.
+    /// Joins the job whose key is `key`, without waiting for any connection.
     ///
     /// # Safety
-    /// The address of each rank that will be used must be what its listener gave: UCX does not check it.
+    /// Each rank's address must be what its listener gave: UCX does not check it.
     pub unsafe fn connect(
         self,
         rank: Rank,
@@ -85,7 +85,7 @@ impl Listener {
     /// As for [`Self::connect`].
     unsafe fn into_exchange(mut self, credentials: Credentials) -> Exchange<Worker> {
         // SAFETY: the caller vouches for the addresses.
-        unsafe { self.worker.introduce(credentials.addresses.clone()) };
+        unsafe { self.worker.introduce(credentials.rank, credentials.addresses.clone()) };
         Exchange::new(self.worker, self.staging, credentials, self.signal_bytes)
     }
 }

@@ -13,6 +13,7 @@ use std::io::{ErrorKind, Write};
 use std::mem::ManuallyDrop;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::FromRawFd;
+use std::time::Duration;
 
 /// A rank for each key.
 fn job(keys: &[[u8; 32]], bytes: u64) -> Vec<Node<Worker>> {
@@ -89,6 +90,25 @@ fn a_peer_that_goes_is_named_whenever_that_is() {
         nodes.pop();
         let fault = fault_of(&mut nodes).fault;
         assert_eq!((fault.cause(), fault.peer()), (Cause::PeerLost, Some(Rank(1))));
+    }
+}
+
+/// UCX 1.13 would abort the process in some of these.
+#[test]
+#[ignore = "needs UCX"]
+fn a_rank_may_leave_at_any_step_of_connecting() {
+    // UCX accepts connections on a thread of its own.
+    let step = |node: &mut Node<Worker>| {
+        std::thread::sleep(Duration::from_millis(1));
+        node.step().unwrap();
+    };
+    for (steps, leaver) in (0..14).flat_map(|steps| [(steps, 0), (steps, 1)]) {
+        let mut nodes = job(&[KEY; 2], MIB);
+        nodes[0].post_on(0, signalled(1, Transfer::None, 0));
+        (0..steps).for_each(|turn| step(&mut nodes[turn % 2]));
+        nodes.remove(leaver);
+        (0..4).for_each(|_| step(&mut nodes[0]));
+        assert!(nodes[0].word(CONTROL_SERIAL, 0) <= u64::from(leaver == 0));
     }
 }
 

@@ -48,9 +48,7 @@ fn load(name: &OsStr) -> Result<Api, UcxError> {
     // SAFETY: it has just been leaked, and a library that is not UCP lacks these names.
     let api = unsafe { Api::resolve(library) }.map_err(missing)?;
 
-    let (mut major, mut minor, mut release) = (0, 0, 0);
-    // SAFETY: the three pointers are to live integers.
-    unsafe { (api.ucp_get_version)(&mut major, &mut minor, &mut release) };
+    let (major, minor, _) = api.version();
     if (major, minor) < sys::API_VERSION {
         return Err(UcxError::TooOld(major, minor));
     }
@@ -62,6 +60,13 @@ fn missing(error: libloading::Error) -> UcxError {
 }
 
 impl Api {
+    pub fn version(&self) -> (u32, u32, u32) {
+        let (mut major, mut minor, mut release) = (0, 0, 0);
+        // SAFETY: the three pointers are to live integers.
+        unsafe { (self.ucp_get_version)(&mut major, &mut minor, &mut release) };
+        (major, minor, release)
+    }
+
     /// Turns a status into a `Result`; `action` completes "UCX could not".
     pub fn check(&self, action: &'static str, status: Status) -> Result<(), UcxError> {
         if status >= sys::OK {

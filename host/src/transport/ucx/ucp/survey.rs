@@ -8,9 +8,7 @@ use std::ptr;
 /// UCX's version, and each `transport/device` that a job on several hosts could use.
 pub(in super::super) fn survey() -> Result<(String, Vec<String>), UcxError> {
     let context = Context::new(Reach::Network, 1)?;
-    let (mut major, mut minor, mut release) = (0, 0, 0);
-    // SAFETY: the three pointers are to live integers.
-    unsafe { (context.api.ucp_get_version)(&mut major, &mut minor, &mut release) };
+    let (major, minor, release) = context.api.version();
 
     // UCP has no query for its resources: it only prints them.
     let (mut buffer, mut len) = (ptr::null_mut(), 0);

@@ -20,6 +20,9 @@ use std::{ptr, slice};
 const MESSAGE_ID: u32 = 0;
 /// How long a dropped worker waits for UCX to cancel what is still in flight.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// An older UCX aborts the process if either end goes while it answers a peer that it has no
+/// endpoint for (openucx/ucx#8175). So there, every endpoint is made before any peer is heard.
+const ANSWERS_SAFELY_SINCE: (u32, u32, u32) = (1, 14, 0);
 
 pub struct Worker {
     handle: Handle,
@@ -88,10 +91,19 @@ impl Worker {
         }
     }
 
+    /// Must come before the first [`Carrier::progress`]. `own` is this worker's rank.
+    ///
     /// # Safety
-    /// The address of each rank that will be sent to must be a worker's [`Self::address`].
-    pub unsafe fn introduce(&mut self, addresses: Arc<[Vec<u8>]>) {
+    /// Each address must be a worker's [`Self::address`].
+    pub unsafe fn introduce(&mut self, own: Rank, addresses: Arc<[Vec<u8>]>) {
         self.addresses = addresses;
+        if self.context.api.version() < ANSWERS_SAFELY_SINCE {
+            for peer in (0..self.addresses.len() as u32).map(Rank).filter(|peer| *peer != own) {
+                // The first send to that peer tries again, and reports the error.
+                let _ = self.endpoint(peer);
+            }
+            self.progress();
+        }
     }
 
     /// The first call for a peer starts to connect, without waiting. Sends queue up meanwhile.
