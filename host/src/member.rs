@@ -191,7 +191,7 @@ impl Member {
     }
 
     /// A panic in `work` faults the communicator, which would otherwise wait for that thread.
-    fn spawn(&self, name: &'static str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    pub fn spawn(&self, name: &'static str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         let health = self.seat.health.clone();
         let thread =
             thread::Builder::new().name(format!("{name}-{}", health.rank)).spawn(move || {

@@ -25,7 +25,7 @@ const MARGIN: u64 = 256;
 
 /// Rank 0 of a job, with no thread and no kernel.
 pub struct MockGpu {
-    proxy: Proxy,
+    pub(crate) proxy: Proxy,
     commands: CommandReader,
     health: Arc<Health>,
     handle: CommHandle,

@@ -31,6 +31,8 @@ pub(super) struct Lane {
     pub held: u32,
     /// Requests that their transport has not taken yet.
     pub backlog: VecDeque<Request>,
+    /// The first of those has been refused, and counted as a stall.
+    pub stalled: bool,
 }
 
 /// Every lane: the GFD queues, context after context, and then the port channels.

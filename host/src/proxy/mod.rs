@@ -5,6 +5,8 @@ mod check;
 mod drain;
 mod lane;
 mod router;
+#[cfg(test)]
+mod tests;
 mod thread;
 
 pub(crate) use thread::SharedProxy;

@@ -157,12 +157,12 @@ impl Router {
                     .as_mut()
                     .is_some_and(|remote| remote.submit(index, &request, &mut self.local, windows))
                 {
-                    self.stalls += u64::from(std::mem::replace(&mut lane.held, 1) == 0);
+                    self.stalls += u64::from(!std::mem::replace(&mut lane.stalled, true));
                     break;
                 }
                 let lane = &mut self.lanes[index as usize];
                 lane.backlog.pop_front();
-                (lane.held, busy) = (0, true);
+                (lane.stalled, busy) = (false, true);
             }
             !self.lanes[index as usize].backlog.is_empty()
         });
