@@ -1,24 +1,63 @@
 //! Room for file descriptors.
+//!
+//! The usual soft limit of 1,024 is too low for one connection to each of 1,024 ranks, or for one
+//! descriptor to each of 1,024 shared windows. So it is raised as needed, within the hard one.
 
-use std::os::fd::RawFd;
+use crate::error::{Error, Result};
+use std::fmt::Display;
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// How many descriptors to leave for the rest of the program.
-const HEADROOM: libc::rlim_t = 512;
+const HEADROOM: u64 = 512;
 
-/// Raises this process's soft limit on descriptors, within the hard one, if `newest` is near it.
-///
-/// The usual soft limit of 1,024 is too low for one connection to each of 1,024 ranks, or for one
-/// descriptor to each of 1,024 shared windows.
-pub(crate) fn keep_headroom(newest: RawFd) {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    let wanted = newest as libc::rlim_t + HEADROOM;
+/// The sum of all [`Reservation`]s.
+static RESERVED: AtomicU64 = AtomicU64::new(0);
+
+/// Raises this process's soft limit if `newest` is near it. Returns the hard limit.
+pub(crate) fn keep_headroom(newest: RawFd) -> u64 {
+    // Or one thread could lower what another has just raised.
+    static RAISING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _alone = RAISING.lock();
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    let wanted = newest as u64 + RESERVED.load(Ordering::Relaxed) + HEADROOM;
     // SAFETY: both calls get a pointer to a live `rlimit`.
     unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0
-            && limit.rlim_cur < wanted.min(limit.rlim_max)
-        {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        if limit.rlim_cur < wanted.min(limit.rlim_max) {
             limit.rlim_cur = (2 * wanted).min(limit.rlim_max);
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
+    }
+    limit.rlim_max
+}
+
+/// Room for descriptors that a library opens out of our sight.
+pub(crate) struct Reservation(u64);
+
+impl Reservation {
+    pub fn new(count: u64) -> Self {
+        RESERVED.fetch_add(count, Ordering::Relaxed);
+        Self(count)
+    }
+
+    /// Raises the soft limit, and fails if the hard one is too low. `purpose` completes "cannot".
+    pub fn secure(&self, purpose: impl Display) -> Result<()> {
+        let newest = File::open("/dev/null").map_err(|error| Error::system(&purpose, error))?;
+        let limit = keep_headroom(newest.as_raw_fd());
+        if RESERVED.load(Ordering::Relaxed) <= limit {
+            return Ok(());
+        }
+        Err(Error::system(
+            purpose,
+            format!("this process may open {limit} files; raise `ulimit -Hn`"),
+        ))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        RESERVED.fetch_sub(self.0, Ordering::Relaxed);
     }
 }

@@ -25,6 +25,7 @@ pub fn run(program: &str) -> ! {
         "borrow" => joined(use_borrowed_memory),
         "churn" => joined(churn_windows),
         "by_id" => join_by_id(),
+        "crowd" => greet_in_a_crowd(),
         "again" => join_again_and_again(),
         "fail_groups" => fail_groups(),
         _ => panic!("there is no program {program:?}"),
@@ -99,6 +100,11 @@ fn greet_all_and_tell(comms: &[&Communicator]) -> Result<()> {
 
 fn greet_and_tell(comm: &Communicator) -> Result<()> {
     greet_all_and_tell(&[comm])
+}
+
+fn greet_in_a_crowd() -> Result<()> {
+    let comms = Communicator::builder().local(24)?;
+    greet_all_and_tell(&comms.iter().collect::<Vec<_>>())
 }
 
 fn circulate_for_ever(comm: &Communicator) -> Result<()> {

@@ -14,6 +14,8 @@ pub fn tests() -> Vec<Test> {
         test!(three_processes_reach_each_other).only(Setup::is_transport),
         test!(sixty_four_processes_reach_each_other)
             .only(|setup| matches!(setup.name, "cpu" | "cpu_ucx")),
+        test!(sockets_are_made_room_for_or_the_limit_is_named)
+            .only(|setup| setup.name == "cpu_ucx"),
         test!(a_process_with_no_launcher_is_alone).only(Setup::is_plain),
         test!(mpirun_starts_a_job).only(Setup::is_plain).needs(MPIRUN),
         test!(torchrun_starts_a_job).only(Setup::is_plain).needs(TORCHRUN),
@@ -52,6 +54,16 @@ fn three_processes_reach_each_other(setup: &Setup) -> Result<()> {
 
 fn sixty_four_processes_reach_each_other(setup: &Setup) -> Result<()> {
     assert_all_greet(setup, 64, start_all(job(setup, 64, "greet"), &[]));
+    Ok(())
+}
+
+fn sockets_are_made_room_for_or_the_limit_is_named(setup: &Setup) -> Result<()> {
+    let under = |limit: &str| {
+        let script = format!("ulimit {limit} && exec \"$@\"");
+        Process::start(&mut command(setup, &["sh", "-c", &script, "sh"], "crowd"))
+    };
+    under("-Sn 512").succeeds();
+    under("-n 512").fails_with("may open 512 files; raise `ulimit -Hn`");
     Ok(())
 }
 

@@ -25,6 +25,7 @@ pub(crate) use exchange::STAGING_BYTES;
 pub(crate) use ucp::Reach;
 
 use super::Remote;
+use crate::descriptors::Reservation;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::region::Region;
@@ -56,9 +57,16 @@ impl Listener {
     /// Loads UCX and starts a worker. `staging` is [`STAGING_BYTES`] of pinned host memory.
     pub fn open(settings: &Settings, reach: Reach, staging: Region) -> Result<Self> {
         let unavailable = |error: ucp::UcxError| Error::Unavailable(error.to_string());
+        // Two ranks that call each other at once have two sockets for a while.
+        let sockets = Reservation::new(2 * u64::from(settings.ranks));
+        match sockets.secure(format_args!("connect {} ranks by TCP", settings.ranks)) {
+            // An RDMA network needs no sockets.
+            Err(error) if reach == Reach::Network => tracing::warn!(%error),
+            secured => secured?,
+        }
         // SAFETY: the worker and the region stay together, and the worker is dropped first.
-        let mut worker =
-            unsafe { Worker::new(reach, settings.ranks, &staging) }.map_err(unavailable)?;
+        let mut worker = unsafe { Worker::new(reach, settings.ranks, &staging, sockets) }
+            .map_err(unavailable)?;
         let address = worker.address().map_err(unavailable)?;
         Ok(Self { worker, staging, address, signal_bytes: Layout::new(settings).signal_bytes })
     }

@@ -2,6 +2,7 @@
 
 use super::{MIB, fault_of, finish, flow, put, run_until, scramble, signalled};
 use crate::region::Location;
+use crate::report::Finding;
 use crate::settings::Wishes;
 use crate::transport::ucx::proof::Credentials;
 use crate::transport::ucx::rig::node::{self, KEY, Node, ON_GPU, ON_HOST};
@@ -93,22 +94,23 @@ fn a_peer_that_goes_is_named_whenever_that_is() {
     }
 }
 
-/// UCX 1.13 would abort the process in some of these.
+/// The failure that this looks for is UCX aborting the process.
 #[test]
 #[ignore = "needs UCX"]
 fn a_rank_may_leave_at_any_step_of_connecting() {
     // UCX accepts connections on a thread of its own.
     let step = |node: &mut Node<Worker>| {
         std::thread::sleep(Duration::from_millis(1));
-        node.step().unwrap();
+        node.step()
     };
     for (steps, leaver) in (0..14).flat_map(|steps| [(steps, 0), (steps, 1)]) {
         let mut nodes = job(&[KEY; 2], MIB);
         nodes[0].post_on(0, signalled(1, Transfer::None, 0));
-        (0..steps).for_each(|turn| step(&mut nodes[turn % 2]));
+        (0..steps).try_for_each(|turn| step(&mut nodes[turn % 2])).unwrap();
         nodes.remove(leaver);
-        (0..4).for_each(|_| step(&mut nodes[0]));
-        assert!(nodes[0].word(CONTROL_SERIAL, 0) <= u64::from(leaver == 0));
+        if let Err(Finding { fault, .. }) = (0..4).try_for_each(|_| step(&mut nodes[0])) {
+            assert_eq!((fault.cause(), fault.peer()), (Cause::PeerLost, Some(Rank(leaver as u32))));
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use super::callbacks::{self, Inbox, Operation};
 use super::context::{self, Context, Reach};
 use super::sys::{self, Handle};
 use super::{UcxError, environment};
+use crate::descriptors::Reservation;
 use crate::region::Region;
 use crate::transport::ucx::carrier::{Body, Cargo, Carrier, Errand, Event, Offer};
 use crate::transport::ucx::pool::Block;
@@ -30,6 +31,7 @@ pub struct Worker {
     endpoints: HashMap<Rank, Handle>,
     inbox: Rc<Inbox>,
     context: Context,
+    _sockets: Reservation,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, every call into it takes `&mut self`, and every
@@ -39,7 +41,12 @@ unsafe impl Send for Worker {}
 impl Worker {
     /// # Safety
     /// `staging` must be host memory that outlives the worker, and hold every block that it is given.
-    pub unsafe fn new(reach: Reach, ranks: u32, staging: &Region) -> Result<Self, UcxError> {
+    pub unsafe fn new(
+        reach: Reach,
+        ranks: u32,
+        staging: &Region,
+        sockets: Reservation,
+    ) -> Result<Self, UcxError> {
         let mut context = Context::new(reach, ranks)?;
         // SAFETY: the caller vouches for the memory.
         unsafe { context.register(staging.address as *mut u8, staging.bytes as usize) }?;
@@ -60,6 +67,7 @@ impl Worker {
             endpoints,
             inbox: Rc::new(Inbox { api, events, peers }),
             context,
+            _sockets: sockets,
         };
 
         let handler = sys::AmHandlerParams {
