@@ -76,7 +76,8 @@ pub(crate) fn create<T>(settings: &Settings, own: impl Fn(Arc<Member>) -> T) -> 
         };
         let placement =
             Placement { rank, neighbours: ranks.clone(), sharing: settings.ranks, exports: false };
-        Member::new(settings.clone(), placement, device.clone(), links).map(&own)
+        let member = Member::new(settings.clone(), placement, device.clone(), links)?;
+        member.start().map(|()| own(member))
     };
     ranks.iter().map(member).collect()
 }

@@ -147,7 +147,7 @@ fn build_seat(
 }
 
 impl Member {
-    /// The caller must see to it that [`Self::close`] is called.
+    /// The caller must call [`Self::start`], and see to it that [`Self::close`] is called.
     pub fn new(
         settings: Settings,
         placement: Placement,
@@ -158,7 +158,7 @@ impl Member {
         let engine = Arc::new(Engine::new(&device, seat.clone())?);
         let registry = Registry::new(seat.clone(), device.clone(), links.directory, links.peers)?;
         let (fifos, launched_alone, staging, closed, threads) = Default::default();
-        let member = Arc::new(Self {
+        Ok(Arc::new(Self {
             _collector: Collector(device.clone()),
             seat,
             device,
@@ -169,11 +169,16 @@ impl Member {
             staging,
             closed,
             threads,
-        });
-        member.stage().and_then(|()| member.start_threads()).inspect_err(|_| member.close())?;
-        let Settings { ranks, backend, mover, seed, .. } = member.seat.settings;
-        tracing::debug!(rank = member.seat.handle.rank, ranks, %backend, %mover, seed, "communicator created");
-        Ok(member)
+        }))
+    }
+
+    /// Apart from [`Self::new`], so that the job can be told of a failure before the rank leaves it.
+    pub fn start(&self) -> Result<()> {
+        self.stage()?;
+        self.start_threads()?;
+        let Settings { ranks, backend, mover, seed, .. } = self.seat.settings;
+        tracing::debug!(rank = self.seat.handle.rank, ranks, %backend, %mover, seed, "communicator created");
+        Ok(())
     }
 
     fn stage(&self) -> Result<()> {

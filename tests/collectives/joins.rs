@@ -45,7 +45,7 @@ fn one_thread_joins_every_rank(setup: &Setup) -> Result<()> {
 
 fn a_rank_that_never_comes_fails_the_group(setup: &Setup) -> Result<()> {
     let (id, pair) = (new_id()?, Pair::new(setup)?);
-    let builder = setup.builder().join_timeout(Duration::from_millis(300));
+    let builder = setup.builder().join_timeout(Duration::from_secs(2));
     group_start();
     let joins = [builder.join(&id, Rank(0), 3)?, builder.join(&id, Rank(2), 3)?];
     let launches = pair.record()?;

@@ -142,8 +142,17 @@ impl Visit<'_> {
             }
             Err(error) => {
                 // If another rank 0 holds the meeting, go there, so that every rank hears of it.
+                // It may have bound the address and not listen yet.
                 let mut call = self.call(waiter, Instant::now() + Duration::from_secs(1));
-                let found = place.addresses.iter().find_map(|address| call.dial(address).ok());
+                let found = loop {
+                    let found = place.addresses.iter().find_map(|address| call.dial(address).ok());
+                    if found.is_some()
+                        || error.kind() != ErrorKind::AddrInUse
+                        || call.pause(CANCEL_CHECK).is_err()
+                    {
+                        break found;
+                    }
+                };
                 let hint = match error.kind() {
                     ErrorKind::AddrInUse => "set OUTRIGGER_ADDR to a free HOST:PORT",
                     _ => "set OUTRIGGER_ADDR to rank 0's host",

@@ -4,7 +4,7 @@ use super::address::{Address, EVERYWHERE, Listener, Stream};
 use super::line::{CANCEL_CHECK, Call, Line, Miss, Waiter};
 use super::relay::Relay;
 use super::secret::Secret;
-use super::ticker::{SILENT_TICKS, Ticker};
+use super::ticker::{Ticker, Vigil};
 use super::wire::{Frame, Loss};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -110,7 +110,6 @@ pub(super) struct Member {
     membership: Membership,
     host: u32,
     host_ip: IpAddr,
-    quiet_ticks: u32,
     /// What this rank has to say and has not yet handed to a relay.
     held: Vec<Frame>,
     handler: Option<Handler>,
@@ -122,8 +121,8 @@ impl Member {
     pub fn new(membership: Membership, line: Line) -> io::Result<Self> {
         let (_, host_ip) = line.stream.ends()?;
         let (phase, held, early) = (Phase::Talking, Vec::new(), Vec::new());
-        let (host, quiet_ticks, handler) = (0, 0, None);
-        Ok(Self { line, phase, membership, host, host_ip, quiet_ticks, held, handler, early })
+        let (host, handler) = (0, None);
+        Ok(Self { line, phase, membership, host, host_ip, held, handler, early })
     }
 
     pub fn registry(&self) -> &mio::Registry {
@@ -148,25 +147,23 @@ impl Member {
     }
 
     fn converse(&mut self, commands: &Receiver<Command>) -> Result<(), Loss> {
-        let mut ticker = Ticker::new(self.membership.silence);
+        let silence = self.membership.silence;
+        let (mut beats, mut relay) = (Ticker::new(silence), Vigil::new(silence));
         loop {
             while let Some(frame) = self.line.next()? {
-                self.quiet_ticks = 0;
+                relay.heard();
                 if !self.hear(frame)? {
                     return Ok(());
                 }
             }
             commands.try_iter().for_each(|command| self.obey(command));
-            if ticker.tick() {
-                self.quiet_ticks += 1;
-                if self.quiet_ticks >= SILENT_TICKS {
-                    return Err(Loss::Silent);
-                } else if !matches!(self.phase, Phase::Leaving) {
-                    self.line.push(&Frame::Beat);
-                }
+            if relay.has_run_out() {
+                return Err(Loss::Silent);
+            } else if beats.tick() && !matches!(self.phase, Phase::Leaving) {
+                self.line.push(&Frame::Beat);
             }
             self.speak();
-            self.membership.waiter.wait(ticker.until_next());
+            self.membership.waiter.wait(beats.until_next().min(relay.until_next()));
         }
     }
 

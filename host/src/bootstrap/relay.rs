@@ -6,7 +6,7 @@
 use super::address::Listener;
 use super::hub::Hub;
 use super::secret::Secret;
-use super::ticker::{SILENT_TICKS, Ticker};
+use super::ticker::{SILENT_TICKS, Ticker, Vigil};
 use super::wire::{Frame, Loss};
 use mio::Token;
 use std::collections::BTreeMap;
@@ -15,6 +15,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+/// How long a new relay waits for the next rank, however patient the job is: one that dies on its
+/// way here closes no connection that could tell.
+const ARRIVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Seat {
@@ -31,7 +35,8 @@ pub(super) struct Relay {
     seats: BTreeMap<u32, Seat>,
     ranks: BTreeMap<Token, u32>,
     ticker: Ticker,
-    all_attached: bool,
+    /// Until every rank has attached.
+    arrivals: Option<Vigil>,
     moved: bool,
 }
 
@@ -50,7 +55,7 @@ impl Relay {
             seats: ranks.map(|rank| (rank, Seat::default())).collect(),
             ranks: BTreeMap::new(),
             ticker: Ticker::new(silence),
-            all_attached: false,
+            arrivals: Some(Vigil::new(ARRIVAL)),
             moved: false,
         };
         thread::Builder::new().name("outrigger-relay".into()).spawn(|| {
@@ -62,7 +67,8 @@ impl Relay {
 
     fn run(mut self) -> io::Result<()> {
         while !self.seats.is_empty() {
-            for (token, said) in self.hub.turn(self.ticker.until_next())? {
+            let glance = self.arrivals.as_ref().map_or(Duration::MAX, Vigil::until_next);
+            for (token, said) in self.hub.turn(self.ticker.until_next().min(glance))? {
                 match self.ranks.get(&token) {
                     Some(&rank) => self.hear(rank, token, said),
                     None => self.attach(token, said),
@@ -71,8 +77,10 @@ impl Relay {
             if self.ticker.tick() {
                 self.beat();
             }
-            if !self.all_attached && self.ranks.len() == self.seats.len() {
-                self.all_attached = true;
+            if self.arrivals.as_mut().is_some_and(Vigil::has_run_out) {
+                self.lose(Loss::Absent, |seat| seat.token.is_none());
+            }
+            if self.arrivals.take_if(|_| self.ranks.len() == self.seats.len()).is_some() {
                 self.hub.close_door();
             }
             if !self.moved && !self.seats.contains_key(&self.host) {
@@ -89,6 +97,7 @@ impl Relay {
             *seat = Seat { token: Some(token), ..Seat::default() };
             self.ranks.insert(token, rank);
             self.hub.subscribe(token);
+            self.arrivals.iter_mut().for_each(Vigil::heard);
             if rank == self.host {
                 self.hub.host = Some(token);
             }
@@ -116,15 +125,14 @@ impl Relay {
         if !self.moved {
             self.hub.publish(&Frame::Beat);
         }
-        let mut silent = Vec::new();
-        for (&rank, seat) in &mut self.seats {
-            seat.quiet_ticks += 1;
-            if seat.quiet_ticks >= SILENT_TICKS {
-                silent.push(rank);
-            }
-        }
-        for rank in silent {
-            self.unseat(rank, &Frame::Lost { rank, loss: Loss::Silent });
+        self.seats.values_mut().for_each(|seat| seat.quiet_ticks += 1);
+        self.lose(Loss::Silent, |seat| seat.quiet_ticks >= SILENT_TICKS);
+    }
+
+    fn lose(&mut self, loss: Loss, is_lost: impl Fn(&Seat) -> bool) {
+        let lost = self.seats.iter().filter(|(_, seat)| is_lost(seat)).map(|(&rank, _)| rank);
+        for rank in lost.collect::<Vec<_>>() {
+            self.unseat(rank, &Frame::Lost { rank, loss });
         }
     }
 

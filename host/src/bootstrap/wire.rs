@@ -23,6 +23,8 @@ pub(crate) enum Loss {
     Silent,
     /// It sent something that makes no sense.
     Garbled,
+    /// It never came to a new relay, so nothing shows whether it died or froze.
+    Absent,
 }
 
 /// What a rank says of itself at the meeting.
@@ -154,7 +156,8 @@ impl Frame {
             9 => Self::Left { rank: r.u32()? },
             10 => Self::Lost {
                 rank: r.u32()?,
-                loss: *[Loss::Closed, Loss::Silent, Loss::Garbled].get(usize::from(r.u8()?))?,
+                loss: *[Loss::Closed, Loss::Silent, Loss::Garbled, Loss::Absent]
+                    .get(usize::from(r.u8()?))?,
             },
             11 => Self::Pause,
             12 => Self::Paused { relay_port: r.u16()? },

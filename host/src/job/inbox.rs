@@ -193,5 +193,6 @@ fn describe(loss: Loss) -> &'static str {
         Loss::Closed => "its process ended without closing its communicator",
         Loss::Silent => "its heartbeats stopped, so it is frozen or the network to it is cut",
         Loss::Garbled => "it sent a message that makes no sense",
+        Loss::Absent => "it died or froze while the job's ranks were connecting to each other",
     }
 }

@@ -128,11 +128,13 @@ impl Applicant {
             remote,
         };
         let member = Member::new(settings.clone(), placement, device.clone(), links)?;
+        // A round has the patience of joining, where connecting has only that of a wait.
+        let all_exist = member.start().and_then(|()| round(Vec::new()));
+        let connected = all_exist.and_then(|_| {
+            let explain = |error| inbox.trouble().or_else(|| member.check().err()).unwrap_or(error);
+            member.registry.connect().map_err(explain)
+        });
         // After the last round every rank has mapped every signal, so any of them may leave at once.
-        let connected = member
-            .registry
-            .connect()
-            .map_err(|error| inbox.trouble().or_else(|| member.check().err()).unwrap_or(error));
         if let Err(error) = connected.and_then(|()| round(Vec::new())) {
             control.broadcast(News::Failed(error.to_string()).encode());
             return Err(error);

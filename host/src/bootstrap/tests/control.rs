@@ -1,3 +1,8 @@
+use super::super::address::Listener;
+use super::super::line::Waiter;
+use super::super::meeting::LONGEST_WAIT;
+use super::super::member::Membership;
+use super::super::secret::Secret;
 use super::*;
 use std::sync::Barrier;
 
@@ -66,6 +71,7 @@ fn news_from_before_the_handler_is_kept_for_it() {
 
 #[test]
 fn a_frozen_rank_is_named_to_all_and_to_itself_and_an_idle_one_is_not() {
+    let _calm = CALM.read();
     let ranks = job(4, Duration::from_secs(1));
     thread::sleep(Duration::from_millis(1500));
     let (thaw, own_events) = freeze(&ranks[2].0);
@@ -81,6 +87,7 @@ fn a_frozen_rank_is_named_to_all_and_to_itself_and_an_idle_one_is_not() {
 
 #[test]
 fn a_frozen_rank_does_not_keep_the_relay_from_moving() {
+    let _calm = CALM.read();
     let mut ranks = job(4, Duration::from_secs(1));
     let (thaw, _) = freeze(&ranks[3].0);
     assert!(ranks[2].1.recv_timeout(AGES).is_ok());
@@ -93,8 +100,29 @@ fn a_frozen_rank_does_not_keep_the_relay_from_moving() {
 }
 
 #[test]
+fn a_rank_that_never_reaches_the_relay_is_named_even_with_no_timeout() {
+    let (listener, port) = Listener::on_any_port(LOOPBACK).unwrap();
+    let mut membership = Membership {
+        rank: 0,
+        present: vec![true; 2],
+        key: Secret([7; 32]),
+        silence: LONGEST_WAIT,
+        open: false,
+        waiter: Waiter::new(4).unwrap(),
+        relay_thread: None,
+    };
+    let Ok(line) = membership.attach(Some(listener), (LOOPBACK, port).into(), LOOPBACK) else {
+        panic!("rank 0 cannot reach its own relay");
+    };
+    let control = ControlPlane::start(membership, line).unwrap();
+    let (_control, events) = listen(Ok(Joined { cards: Vec::new(), key: [0; 32], control }));
+    assert_eq!(events.recv_timeout(AGES), Ok(Event::Lost { rank: 1, loss: Loss::Absent }));
+}
+
+#[test]
 fn a_thousand_and_twenty_four_ranks_join_hear_each_other_and_leave() {
     const SIZE: u32 = 1024;
+    let _storm = CALM.write();
     let everyone_heard = Barrier::new(SIZE as usize);
     let ranks = ranks_of(&new_id(), SIZE);
     let heard = thread::scope(|scope| {

@@ -67,6 +67,7 @@ fn ranks_that_disagree_are_named_to_all() {
 
 #[test]
 fn a_duplicate_rank_is_named_to_all_even_rank_0() {
+    let _calm = CALM.read();
     for (ranks, twice) in [([0, 1, 1], 1), ([0, 0, 2], 0)] {
         let address = fresh_name();
         let ranks = ranks.map(|rank| launched(&address, rank, 3));
@@ -76,6 +77,7 @@ fn a_duplicate_rank_is_named_to_all_even_rank_0() {
 
 #[test]
 fn a_missing_rank_is_named_to_all() {
+    let _calm = CALM.read();
     let mut ranks = ranks_of(&new_id(), 4);
     ranks.remove(2);
     ranks[1].1.patience = Duration::from_secs(1);
@@ -88,6 +90,7 @@ fn a_missing_rank_is_named_to_all() {
 
 #[test]
 fn a_wrong_secret_is_turned_away_and_mentioned_to_those_who_wait() {
+    let _calm = CALM.read();
     let mut ranks = ranks_of(&new_id(), 2);
     ranks[0].1.patience = Duration::from_secs(1);
     ranks[1].0.secret = Secret([7; 32]);
@@ -98,6 +101,7 @@ fn a_wrong_secret_is_turned_away_and_mentioned_to_those_who_wait() {
 
 #[test]
 fn cancelling_one_rank_releases_those_that_wait_for_it() {
+    let _calm = CALM.read();
     for quitter in [0, 1] {
         let (address, stop) = (fresh_name(), AtomicBool::new(false));
         let (place, terms) = launched(&address, quitter, 3);

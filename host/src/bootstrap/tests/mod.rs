@@ -7,12 +7,16 @@ mod variables;
 use super::address::LOOPBACK;
 use super::join::Joined;
 use super::*;
+use parking_lot::RwLock;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
 /// Long enough that only a hang reaches it.
 const AGES: Duration = Duration::from_secs(60);
+
+/// Tests with a short limit read this, and the one that swamps the machine writes it.
+static CALM: RwLock<()> = RwLock::new(());
 
 fn terms(rank: u32) -> Terms {
     Terms {
