@@ -34,7 +34,7 @@ impl Artifacts {
             }
         }
         let (crate_name, archive) =
-            library.ok_or_else(|| Error::InvalidPtx("Cargo reported no library".into()))?;
+            library.ok_or_else(|| Error::invalid_ptx("Cargo reported no library".into()))?;
         Ok(Self { crate_name, archive, manifests })
     }
 
@@ -57,7 +57,7 @@ impl Artifacts {
                 return fs::read_to_string(&path).map_err(Error::at(&path));
             }
         }
-        Err(Error::InvalidPtx(format!("rustc left no PTX in {}", deps.display())))
+        Err(Error::invalid_ptx(format!("rustc left no PTX in {}", deps.display())))
     }
 
     /// The sources and manifests of the crate and its path dependencies.

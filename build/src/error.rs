@@ -24,7 +24,11 @@ pub enum Error {
         diagnostics: String,
     },
     /// The crate compiles, but to PTX that cannot be used.
-    InvalidPtx(String),
+    #[non_exhaustive]
+    InvalidPtx {
+        /// What is wrong with it.
+        reason: String,
+    },
     /// A file could not be read or written, or a tool could not be started.
     #[non_exhaustive]
     Io {
@@ -36,6 +40,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn invalid_ptx(reason: String) -> Self {
+        Self::InvalidPtx { reason }
+    }
+
     pub(crate) fn at(path: impl AsRef<Path>) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { path: path.as_ref().to_owned(), cause }
     }
@@ -74,7 +82,7 @@ impl fmt::Display for Error {
                     .filter(|(symptom, _)| diagnostics.contains(symptom))
                     .try_for_each(|(_, hint)| write!(f, "\n\nhelp: {hint}"))
             }
-            Self::InvalidPtx(reason) => f.write_str(reason),
+            Self::InvalidPtx { reason } => f.write_str(reason),
             Self::Io { path, cause } => write!(f, "{}: {cause}", path.display()),
         }
     }

@@ -87,7 +87,7 @@ fn declared_name<'a>(code: &'a str, directive: &str) -> Option<&'a str> {
 }
 
 fn limit_threads(entry: Option<&mut Entry>, count: &str) -> Result<(), Error> {
-    let invalid = |reason| Err(Error::InvalidPtx(reason));
+    let invalid = |reason| Err(Error::invalid_ptx(reason));
     let Some(entry) = entry else {
         return invalid(format!("`{MAX_THREADS}` is outside a kernel; inline its function"));
     };
@@ -108,7 +108,7 @@ fn limit_threads(entry: Option<&mut Entry>, count: &str) -> Result<(), Error> {
 /// Nothing links PTX, so a missing function would otherwise show only when a GPU loads it.
 fn check_defined(code: &str) -> Result<(), Error> {
     match declared_name(code, ".func").filter(|_| code.starts_with(".extern")) {
-        Some(name) if !SYSTEM_CALLS.contains(&name) => Err(Error::InvalidPtx(format!(
+        Some(name) if !SYSTEM_CALLS.contains(&name) => Err(Error::invalid_ptx(format!(
             "a kernel calls `{name}`, which does not exist on the GPU{}",
             match name {
                 "memcmp" | "bcmp" => "; compare slices with `a.iter().eq(b)` in place of `a == b`",

@@ -5,7 +5,8 @@ use crate::{Pod, arch, grid};
 mod sealed {
     pub trait Sealed {
         /// Whether the group is the calling thread alone.
-        const ALONE: bool = false;
+        #[doc(hidden)]
+        const __ALONE: bool = false;
     }
 }
 
@@ -46,7 +47,7 @@ pub struct Warp;
 pub struct Block;
 
 impl sealed::Sealed for Thread {
-    const ALONE: bool = true;
+    const __ALONE: bool = true;
 }
 impl sealed::Sealed for Warp {}
 impl sealed::Sealed for Block {}

@@ -85,6 +85,7 @@ impl Comm {
 
     /// The same communicator, with another bound on the waits made through it.
     #[inline(always)]
+    #[must_use]
     pub fn with_limit(mut self, limit: impl Into<Limit>) -> Self {
         self.handle.limit = limit.into();
         self
@@ -123,7 +124,7 @@ impl Comm {
     }
 
     /// Faults the communicator because `peer` has `theirs` where this rank has `ours`. The host's
-    /// error shows both, and `code`.
+    /// error shows both, and `code`. Codes from `0xc000_0000` up are reserved for Outrigger.
     #[inline(always)]
     pub fn disagree(self, code: u32, peer: Rank, ours: u64, theirs: u64) -> Fault {
         let doing = Waiting::new(Operation::None, Some(peer), code.into());

@@ -20,6 +20,7 @@ pub struct Fifo {
 impl Fifo {
     /// The same FIFO, with another bound on its waits.
     #[inline(always)]
+    #[must_use]
     pub fn with_limit(mut self, limit: impl Into<Limit>) -> Self {
         self.watch.limit = limit.into();
         self

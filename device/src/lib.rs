@@ -72,6 +72,28 @@ pub use window::{Place, Span, Window};
 ///
 /// `#[kernel(max_threads = N)]` promises blocks of at most `N` threads, and makes the compiler keep
 /// to the registers that such a block can have. Kernels' names are unique within a crate.
+///
+/// A kernel runs on a GPU only if it is in a library, which must depend on `outrigger-device`
+/// directly and under that name. For `f16` and `bf16`, it also depends on `half`, with the feature
+/// `bytemuck` and no default ones. A struct can be a parameter:
+///
+/// ```
+/// use outrigger_device::bytemuck::{Pod, Zeroable};
+/// use outrigger_device::{Comm, Memory, kernel};
+///
+/// #[derive(Clone, Copy, Pod, Zeroable)]
+/// #[bytemuck(crate = "outrigger_device::bytemuck")]
+/// #[repr(C)]
+/// pub struct Line {
+///     slope: f32,
+///     offset: f32,
+/// }
+///
+/// #[kernel]
+/// pub fn apply(_: Comm, line: Line, values: Memory<f32>) {
+///     values.set(0, line.slope * values.get(0) + line.offset);
+/// }
+/// ```
 pub use outrigger_macros::kernel;
 
 /// Goes once at the root of a crate whose kernels are compiled to PTX.

@@ -3,7 +3,8 @@
 use crate::arch::{self, Order, Scope};
 use bytemuck::Pod;
 use core::marker::PhantomData;
-use core::ops::Range;
+use core::ops::{Range, RangeBounds};
+use outrigger_shared::span_of;
 
 /// An array that a kernel reads and writes by copy: a buffer, a window's memory, or shared memory.
 ///
@@ -115,8 +116,9 @@ impl<T: Pod> Memory<T> {
     /// The elements in `range`.
     #[inline(always)]
     #[track_caller]
-    pub fn slice(self, range: Range<usize>) -> Self {
-        let Range { start, end } = range;
+    #[must_use]
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
+        let Range { start, end } = span_of(range, self.len);
         assert!(
             start <= end && end <= self.len,
             "{start}..{end} is out of range for {} elements",
@@ -129,6 +131,7 @@ impl<T: Pod> Memory<T> {
     /// Panics unless the first element is aligned for `U`.
     #[inline(always)]
     #[track_caller]
+    #[must_use]
     pub fn cast<U: Pod>(self) -> Memory<U> {
         const { assert!(size_of::<U>() > 0, "elements cannot be empty") };
         assert!(

@@ -17,6 +17,7 @@ use outrigger_shared::{
 /// Its descriptors are a quarter the size of a [`Gin`](crate::Gin)'s, so it has the higher rate;
 /// but an offset or size of 4 GiB or more is a fault.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Port<C = Thread> {
     comm: CommHandle,
     peer: Rank,

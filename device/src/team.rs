@@ -6,6 +6,7 @@ use outrigger_shared::Rank;
 /// An ordered set of ranks: [`world`](crate::Comm::world), [`same_host`](crate::Comm::same_host),
 /// or a stride through one of those.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Team {
     /// The address of the list that the stride runs through, or 0 for all ranks.
     list: u64,

@@ -193,7 +193,7 @@ impl Watch {
         caller: C,
         work: impl FnOnce() -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        if C::ALONE {
+        if C::__ALONE {
             return work();
         }
         caller.sync();

@@ -21,6 +21,7 @@ pub struct Window<T> {
 
 /// Where a transfer starts to write.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Place<T> {
     handle: u64,
     offset: u64,
@@ -30,6 +31,7 @@ pub struct Place<T> {
 
 /// The elements that a transfer reads.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Span<T> {
     pub(crate) start: Place<T>,
     pub(crate) bytes: u64,
@@ -73,6 +75,7 @@ impl<T: Pod> Window<T> {
     /// The same window with elements of `U`; see [`Memory::cast`].
     #[inline(always)]
     #[track_caller]
+    #[must_use]
     pub fn cast<U: Pod>(self) -> Window<U> {
         Window { memory: self.memory.cast(), handle: self.handle }
     }

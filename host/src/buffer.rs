@@ -6,7 +6,7 @@ use crate::region::{Location, Region};
 use bytemuck::Pod;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 /// An array for kernels, which get it as a [`Memory`](crate::device::Memory). Peers cannot name it:
@@ -92,16 +92,7 @@ impl<T: Pod> Buffer<T> {
 
     /// The elements in `range`, sharing this buffer's memory.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
+        let Range { start, end } = outrigger_shared::span_of(range, self.len);
         let len = end
             .checked_sub(start)
             .ok_or_else(|| Error::Invalid(format!("the range {start}..{end} runs backwards")))?;

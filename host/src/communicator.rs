@@ -57,7 +57,7 @@ impl Communicator {
         self.member.seat.settings.mover
     }
 
-    /// [`Transport::Ucx`] if it reaches any peer that way.
+    /// [`Transport::Ucx`] if it reaches any peer that way, and otherwise [`Transport::Auto`].
     pub fn transport(&self) -> Transport {
         if self.member.seat.has_remote { Transport::Ucx } else { Transport::Auto }
     }

@@ -25,8 +25,12 @@ pub enum Error {
         problem: String,
     },
     /// The ranks of a job did not come together: one is missing, disagrees, or lacks the secret.
-    #[error("{0}")]
-    Join(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Join {
+        /// Which rank, and what is wrong.
+        message: String,
+    },
     /// A call's arguments are wrong, or it came at the wrong time.
     #[error("{0}")]
     Invalid(String),
@@ -42,11 +46,19 @@ pub enum Error {
         limit: u64,
     },
     /// Blocks that must run at the same time do not fit on the GPU.
-    #[error("{0}")]
-    NotResident(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    NotResident {
+        /// How many blocks are needed, and how many fit.
+        message: String,
+    },
     /// This build or this machine lacks something.
-    #[error("{0}")]
-    Unavailable(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// What, and how to get it.
+        message: String,
+    },
     /// A call to the CUDA driver failed.
     #[error("{call} failed: {message} (CUDA error {code})")]
     #[non_exhaustive]
@@ -59,8 +71,12 @@ pub enum Error {
         message: String,
     },
     /// A call to the operating system failed.
-    #[error("{0}")]
-    System(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    System {
+        /// What was tried, and the system's answer.
+        message: String,
+    },
 }
 
 impl Error {
@@ -73,7 +89,19 @@ impl Error {
     }
 
     pub(crate) fn system(doing: impl Display, cause: impl Display) -> Self {
-        Self::System(format!("cannot {doing}: {cause}"))
+        Self::System { message: format!("cannot {doing}: {cause}") }
+    }
+
+    pub(crate) fn join(message: String) -> Self {
+        Self::Join { message }
+    }
+
+    pub(crate) fn not_resident(message: String) -> Self {
+        Self::NotResident { message }
+    }
+
+    pub(crate) fn unavailable(message: String) -> Self {
+        Self::Unavailable { message }
     }
 
     pub(crate) fn unless_within(what: &'static str, asked: u64, limit: u64) -> Result<()> {

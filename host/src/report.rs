@@ -25,7 +25,8 @@ impl Finding {
 
     /// What a kernel's thread wrote down when it raised `fault`.
     pub fn of_note(fault: Fault, note: Note) -> Self {
-        let waiter @ Waiter { block, thread, id, wanted, seen, .. } = Waiter::new(fault, note);
+        let waiter @ Waiter { block, thread, wanted, seen, .. } = Waiter::new(fault, note);
+        let id = note.id as u32;
         let what = match fault.cause() {
             Cause::Timeout => return Self { fault, detail: waiter.to_string() },
             Cause::Panic => format!(", at line {id}"),
@@ -35,6 +36,7 @@ impl Finding {
                 None => format!(", with code {id}: {wanted} here, {seen} there"),
             },
             Cause::BadPeer if fault.operation() == Operation::Barrier && seen == 0 => ", whose rank is not in the team".into(),
+            Cause::BadOperation => ": a post takes one signal and one counter".into(),
             Cause::TooLarge => ": a trigger holds offsets and sizes below 4 GiB, a GFD sizes below 2^57, a raw message 127 bits".into(),
             _ => format!(" named number {seen}, and there are {wanted}"),
         };
@@ -56,10 +58,10 @@ pub struct Waiter {
     pub operation: Operation,
     /// The peer that it waited for, if it was one in particular.
     pub peer: Option<Rank>,
-    /// The GIN context, if the wait had one.
-    pub context: u32,
-    /// The signal, counter or channel, if the wait had one.
-    pub id: u32,
+    /// The GIN context, in a wait for a signal, a counter or a barrier.
+    pub context: Option<u32>,
+    /// The signal or counter that it waited for, or the channel whose semaphore it did.
+    pub id: Option<u32>,
     /// The count that it waited for.
     pub wanted: u64,
     /// The count that it last saw.
@@ -68,14 +70,17 @@ pub struct Waiter {
 
 impl Waiter {
     pub(crate) fn new(fault: Fault, note: Note) -> Self {
+        let is_count = matches!(fault.operation(), Operation::WaitSignal | Operation::WaitCounter);
         Self {
             rank: fault.rank(),
             block: (note.thread >> 32) as u32,
             thread: note.thread as u32,
             operation: fault.operation(),
             peer: fault.peer(),
-            context: (note.id >> 32) as u32,
-            id: note.id as u32,
+            context: (is_count || fault.operation() == Operation::Barrier)
+                .then_some((note.id >> 32) as u32),
+            id: (is_count || fault.operation() == Operation::WaitSemaphore)
+                .then_some(note.id as u32),
             wanted: note.wanted,
             seen: note.seen,
         }
@@ -84,7 +89,8 @@ impl Waiter {
 
 impl fmt::Display for Waiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, block, thread, context, id, wanted, seen, .. } = self;
+        let Self { rank, block, thread, wanted, seen, .. } = self;
+        let [context, id] = [self.context, self.id].map(Option::unwrap_or_default);
         match self.operation {
             Operation::Start | Operation::Drain => write!(f, "rank {rank} waited for ")?,
             _ => write!(f, "rank {rank}, block {block}, thread {thread} waited for ")?,

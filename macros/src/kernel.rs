@@ -48,8 +48,10 @@ pub fn expand(options: TokenStream, function: TokenStream) -> syn::Result<TokenS
 
     let name = std::mem::replace(&mut body.sig.ident, format_ident!("__kernel"));
     let visibility = std::mem::replace(&mut body.vis, Visibility::Inherited);
+    // The body is nested in the function that users see, so it inherits that one's lint levels.
     let (outer, inner): (Vec<_>, _) = body.attrs.drain(..).partition(|attribute| {
-        attribute.path().is_ident("doc") || attribute.path().is_ident("cfg")
+        let outward = ["doc", "cfg", "deprecated", "allow", "expect", "warn", "deny", "forbid"];
+        outward.iter().any(|name| attribute.path().is_ident(name))
     });
     body.attrs = inner;
     body.attrs.push(parse_quote!(#[inline(always)] ));

@@ -14,7 +14,10 @@ pub fn crate_name() -> String {
 
 /// The variable in which the crate's build script names its PTX, if it has built any.
 pub fn ptx_variable() -> Option<String> {
-    Some(format!("OUTRIGGER_PTX_{}", crate_name())).filter(|name| env::var_os(name).is_some())
+    // A program may have the name of its package's library, but only the library has PTX.
+    let is_library = env::var_os("CARGO_BIN_NAME").is_none();
+    Some(format!("OUTRIGGER_PTX_{}", crate_name()))
+        .filter(|name| is_library && env::var_os(name).is_some())
 }
 
 pub fn expand() -> TokenStream {

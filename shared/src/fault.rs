@@ -167,7 +167,8 @@ impl Fault {
         }
     }
 
-    /// The fault as a word that is never 0, to store in a window.
+    /// The fault as a word that is never 0.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn to_bits(self) -> u64 {
         self.0.get()

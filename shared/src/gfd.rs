@@ -31,10 +31,10 @@ const CONCURRENT: Field = Field::new(17, 1);
 const KIND_GET: u64 = 1;
 const KIND_ADD: u64 = 2;
 
-/// One slot of a GIN queue. Bit 0 of each word says that the word has been written.
+/// One 64-byte slot of a GIN queue. Kernels need it only as room to build a descriptor in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, align(16))]
-pub struct Gfd(pub [u64; 8]);
+pub struct Gfd(#[doc(hidden)] pub [u64; 8]);
 
 const_assert_eq!(size_of::<Gfd>(), 64);
 
@@ -89,6 +89,7 @@ const fn low_bytes(value: u64, size: u64) -> u64 {
 
 impl Gfd {
     /// Packs `fields`, with every flag set and every reserved bit clear.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn encode(fields: GfdFields) -> Result<Self, FormatError> {
         let nowhere = Place::new(0, 0);
@@ -136,6 +137,7 @@ impl Gfd {
     }
 
     /// This encoded descriptor, marked as [`GfdFields::concurrent`] if `concurrent` is true.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn with_concurrent(mut self, concurrent: bool) -> Self {
         self.0[0] |= OP.put(concurrent as u64 * EXTENDED);
@@ -143,7 +145,8 @@ impl Gfd {
         self
     }
 
-    /// Whether all eight flags are set, so that the slot may be taken.
+    /// Whether all eight flags are set, so that the slot may be taken. Bit 0 of each word is its flag.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn is_complete(&self) -> bool {
         let w = &self.0;
@@ -197,6 +200,7 @@ impl Gfd {
     }
 
     /// Unpacks the fields, ignoring the bits in which NCCL leaves garbage.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn decode(&self) -> Result<GfdFields, FormatError> {
         let w = &self.0;

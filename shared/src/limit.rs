@@ -9,8 +9,9 @@ const MOST: u64 = IN_SPINS - 1;
 
 /// The bound on a wait: a time, a number of polls, or none.
 ///
-/// A wait with no bound still ends when its communicator faults or is aborted.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+/// A wait with no bound still ends when its communicator faults or is aborted. It can be a
+/// kernel's argument; its bits mean nothing to another version of Outrigger.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Limit(u64);
 
@@ -37,6 +38,11 @@ impl Limit {
         if self.0 < MOST { Some(Duration::from_nanos(self.0)) } else { None }
     }
 
+    /// The bound, if it is a number of polls.
+    pub const fn as_spins(self) -> Option<u64> {
+        if self.0 & IN_SPINS == 0 { None } else { Some(self.0 & MOST) }
+    }
+
     #[doc(hidden)]
     #[inline(always)]
     pub const fn allows_spins(self, spins: u64) -> bool {
@@ -59,10 +65,10 @@ impl From<Duration> for Limit {
 
 impl fmt::Debug for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.as_time() {
-            Some(time) => time.fmt(f),
-            None if *self == Self::NONE => f.write_str("none"),
-            None => write!(f, "{} spins", self.0 & MOST),
+        match (self.as_time(), self.as_spins()) {
+            (Some(time), _) => time.fmt(f),
+            (_, Some(spins)) => write!(f, "{spins} spins"),
+            _ => f.write_str("none"),
         }
     }
 }

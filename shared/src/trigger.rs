@@ -20,12 +20,12 @@ const SIGNAL: u64 = 2;
 const FLUSH: u64 = 4;
 
 /// One slot of the trigger FIFO.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct ProxyTrigger {
     /// The first word.
     pub fst: u64,
-    /// The second word. Its top bit belongs to the FIFO.
+    /// The second word. Its top bit belongs to the FIFO, and must be clear.
     pub snd: u64,
 }
 
@@ -57,19 +57,24 @@ impl TriggerFields {
 
 impl ProxyTrigger {
     /// How many windows a trigger can name.
+    #[doc(hidden)]
     pub const WINDOWS: u32 = 512;
     /// How many channels a trigger can name.
+    #[doc(hidden)]
     pub const CHANNELS: u32 = 1024;
     /// The bit of `snd` that holds the lap's parity.
+    #[doc(hidden)]
     pub const LAP: u64 = 1 << 63;
 
     /// The value of [`Self::LAP`] at `position` in a FIFO of `slots` slots: set on even laps.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn lap(position: u64, slots: u64) -> u64 {
         if position & slots == 0 { Self::LAP } else { 0 }
     }
 
     /// Packs `fields`, leaving the lap bit clear.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn encode(fields: TriggerFields) -> Result<Self, FormatError> {
         let after = (fields.signal as u64 * SIGNAL) | (fields.flush as u64 * FLUSH);
@@ -97,6 +102,7 @@ impl ProxyTrigger {
     }
 
     /// This add, marked as [`TriggerFields::concurrent`] if `concurrent` is true.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn with_concurrent(self, concurrent: bool) -> Self {
         Self { fst: self.fst, snd: self.snd | CONCURRENT.put(concurrent as u64) }
@@ -117,6 +123,7 @@ impl ProxyTrigger {
     }
 
     /// Unpacks the fields. Every bit pattern has a meaning.
+    #[doc(hidden)]
     #[inline(always)]
     pub const fn decode(self) -> TriggerFields {
         let Self { fst, snd } = self;

@@ -1,7 +1,8 @@
 //! A block's threads, and the barriers and warp operations at which they meet.
 
-use crate::fiber::{Fiber, Ids, SharedMemory, WORDS, WarpOp};
+use crate::fiber::{Fiber, Ids, WORDS, WarpOp};
 use crate::grid::Grid;
+use crate::shared_memory::SharedMemory;
 use fastrand::Rng;
 use std::io;
 use std::rc::Rc;
@@ -43,8 +44,7 @@ pub(crate) struct Block<'a> {
 
 impl<'a> Block<'a> {
     pub fn new(stream: usize, grid: &Grid<'a>, index: u32) -> io::Result<Self> {
-        let shared =
-            Rc::new(SharedMemory { dynamic_bytes: grid.shared_bytes, ..Default::default() });
+        let shared = Rc::new(SharedMemory::new(grid.shared_bytes));
         let ids = |thread| Ids { thread, threads: grid.threads, block: index, blocks: grid.blocks };
         let fibers =
             (0..grid.threads).map(|thread| Fiber::new(ids(thread), shared.clone(), grid.body));

@@ -1,9 +1,10 @@
 //! One GPU thread: its stack, and what it shares with the scheduler.
 
+use crate::shared_memory::SharedMemory;
 use crate::stacks;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::{io, ptr};
@@ -51,13 +52,6 @@ pub(crate) enum Pause {
     },
     /// It has returned, or panicked with this message.
     Exit(Option<String>),
-}
-
-/// A block's shared memory.
-#[derive(Default)]
-pub(crate) struct SharedMemory {
-    pub dynamic_bytes: usize,
-    pub arrays: RefCell<Vec<(usize, Array)>>,
 }
 
 pub(crate) struct Context {
@@ -143,6 +137,3 @@ impl Drop for Fiber<'_> {
         }
     }
 }
-
-/// A shared array, in units that align it to 16 bytes.
-type Array = Box<[Cell<u128>]>;

@@ -3,25 +3,19 @@
 //! Each GPU thread is a fiber that runs until it waits. With a seed, the order of fibers, the
 //! points at which they are interrupted and the way warps diverge all vary, repeatably.
 //!
-//! ```
-//! use outrigger_sim::{Grid, Next, run, thread};
-//! use std::cell::Cell;
-//!
-//! let total = Cell::new(0);
-//! let body = || {
-//!     let sum = thread::warp_sum(u32::MAX, thread::ids().thread);
-//!     total.set(total.get() + sum);
-//! };
-//! run(vec![vec![Grid::new(1, 32, &body)]], None, |_| Next::Continue).unwrap();
-//! assert_eq!(total.get(), 32 * (0..32).sum::<u32>());
-//! ```
+//! Outrigger's CPU back end uses this crate, and is released together with it. It has no interface
+//! for anyone else.
 
 mod block;
 mod fiber;
 mod grid;
 mod scheduler;
+mod shared_memory;
 mod stacks;
+#[doc(hidden)]
 pub mod thread;
 
+#[doc(hidden)]
 pub use grid::Grid;
+#[doc(hidden)]
 pub use scheduler::{Next, Stopped, run};

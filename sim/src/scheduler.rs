@@ -87,7 +87,10 @@ struct Scheduler<'a> {
 ///
 /// A *round* runs every thread until it polls. After each, `between_rounds` learns whether any
 /// thread wrote to memory or exited, and may do outside work or sleep.
-pub fn run(
+///
+/// # Safety
+/// An abandoned body never returns, so none may lend what it borrows to another system thread.
+pub unsafe fn run(
     streams: Vec<Vec<Grid<'_>>>,
     seed: Option<u64>,
     mut between_rounds: impl FnMut(bool) -> Next,

@@ -2,7 +2,6 @@
 
 pub use crate::fiber::Ids;
 use crate::fiber::{BUDGET, PROGRESS, Pause, WORDS, WarpOp, with_current};
-use std::cell::Cell;
 
 /// The key of a block's dynamic shared memory.
 const DYNAMIC: usize = 0;
@@ -108,16 +107,8 @@ pub fn barrier(id: u32, threads: Option<u32>, vote: bool) -> bool {
 /// Outside a grid.
 #[doc(hidden)]
 pub fn shared_array(key: usize, bytes: usize) -> *mut u8 {
-    with_current(|context| {
-        let mut arrays = context.shared.arrays.borrow_mut();
-        let index = arrays.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
-            let garbage = Cell::new(u128::from_ne_bytes([0xa5; 16]));
-            arrays.push((key, vec![garbage; bytes.div_ceil(16)].into()));
-            arrays.len() - 1
-        });
-        arrays[index].1.as_ptr().cast_mut().cast()
-    })
-    .expect("shared memory exists only inside a kernel")
+    with_current(|context| context.shared.array(key, bytes))
+        .expect("shared memory exists only inside a kernel")
 }
 
 /// The block's dynamic shared memory and its size.

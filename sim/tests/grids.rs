@@ -1,18 +1,24 @@
 //! Barriers, warps, exits, shared memory and seeds behave as a kernel expects.
 
 use outrigger_sim::thread::{self, ids};
-use outrigger_sim::{Grid, Next, Stopped, run};
+use outrigger_sim::{Grid, Next, Stopped};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
 const SEEDS: [Option<u64>; 4] = [None, Some(1), Some(2), Some(3)];
 
-fn run_grid(grid: Grid<'_>, seed: Option<u64>) -> Result<(), Stopped> {
+fn run(streams: Vec<Vec<Grid<'_>>>, seed: Option<u64>) -> Result<(), Stopped> {
     let mut rounds = 0;
-    run(vec![vec![grid]], seed, |_| {
+    let between_rounds = |_| {
         rounds += 1;
         if rounds < 100_000 { Next::Continue } else { Next::Stop }
-    })
+    };
+    // SAFETY: no body here starts a system thread.
+    unsafe { outrigger_sim::run(streams, seed, between_rounds) }
+}
+
+fn run_grid(grid: Grid<'_>, seed: Option<u64>) -> Result<(), Stopped> {
+    run(vec![vec![grid]], seed)
 }
 
 /// Runs `body` with and without seeds. Every thread must come to its end.
@@ -161,8 +167,7 @@ fn streams_overlap_and_their_grids_do_not() {
     let (first, other) = (|| [0, 2].into_iter().for_each(advance), || advance(1));
     let second = || assert_eq!(step.replace(4), 3);
     let one = |body| Grid::new(1, 1, body);
-    run(vec![vec![one(&first), one(&second)], vec![one(&other)]], None, |_| Next::Continue)
-        .unwrap();
+    run(vec![vec![one(&first), one(&second)], vec![one(&other)]], None).unwrap();
     assert_eq!(step.get(), 4);
 }
 

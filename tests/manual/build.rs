@@ -1,7 +1,8 @@
 //! Makes each page the documentation of a module, so that a new page is tested without being listed.
 //!
 //! A Rust block with a `main` is run. Any other is a fragment, which is compiled as the body of a
-//! function that has a `comm`, and whatever `given/PAGE.rs.in` declares.
+//! function that has a `comm`, and whatever `given/PAGE.rs.in` declares. A block that starts with
+//! `// src/NAME.rs` is a module of the library `ring`, which the page's next program uses.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -34,10 +35,20 @@ fn main() {
 
 fn doctests(page: &str, given: &str) -> String {
     let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
-    let test = |(info, code): (&str, &str)| match code.contains("fn main(") {
-        true if info.contains("no_run") => format!("```no_run\n{code}```\n\n"),
-        true => format!("```\n{code}```\n\n"),
-        false => format!("```no_run\n{PRELUDE}\n{given}{{\n{code}}}\nOk(()) }}\n```\n\n"),
+    let mut modules = String::new();
+    let test = |(info, code): (&str, &str)| {
+        let module = code.strip_prefix("// src/").and_then(|rest| rest.split_once(".rs\n"));
+        match (code.contains("fn main("), module) {
+            (true, _) => {
+                let mode = if info.contains("no_run") { "no_run" } else { "" };
+                format!("```{mode}\nmod ring {{{}}}\n{code}```\n\n", std::mem::take(&mut modules))
+            }
+            (false, Some((name, code))) => {
+                modules += &format!("pub mod {name} {{\n{code}}}\n");
+                String::new()
+            }
+            _ => format!("```no_run\n{PRELUDE}\n{given}{{\n{code}}}\nOk(()) }}\n```\n\n"),
+        }
     };
     blocks.filter(|(info, _)| info.starts_with("rust")).map(test).collect()
 }

@@ -6,7 +6,7 @@ use outrigger::{
     Cause, Communicator, Fault, Grid, Limit, Location, Operation, Rank, Result, Window,
 };
 use outrigger_shared::{Action, GfdFields, Place, ProxyTrigger, SignalOp, TriggerFields};
-use outrigger_tests::calls::{promise_room, send_raw, tell_handle};
+use outrigger_tests::calls::{overfill, promise_room, send_raw, tell_handle};
 use outrigger_tests::harness::{Setup, Test, assert_same, on_all, pattern};
 use outrigger_tests::script::call::*;
 use outrigger_tests::test;
@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(transfers_out_of_range_are_refused).only(Setup::is_plain),
         test!(ids_that_name_nothing_are_refused).only(Setup::is_plain),
         test!(a_misaligned_add_is_refused),
+        test!(a_second_signal_or_counter_is_refused).only(Setup::is_plain),
         test!(fields_too_large_for_a_descriptor_never_wrap).only(Setup::is_plain),
         test!(handmade_descriptors_are_checked_by_the_proxy).only(Setup::is_plain),
         test!(stale_handles_name_nothing).only(Setup::is_plain),
@@ -65,6 +66,17 @@ fn transfers_out_of_range_are_refused(setup: &Setup) -> Result<()> {
         (to_peer(PORT_ADD, 96, 0, 0), Operation::AtomicAdd),
     ];
     check_refused(setup, Cause::OutOfRange, &calls)
+}
+
+fn a_second_signal_or_counter_is_refused(setup: &Setup) -> Result<()> {
+    for how in 0..3 {
+        let comm = setup.job(1)?.remove(0);
+        let words = setup.window::<u32>(&comm, 1)?;
+        let error = comm.launch(overfill, Grid::new(1, 1), (how, &words))?.wait().unwrap_err();
+        assert_eq!(error.fault().map(Fault::cause), Some(Cause::BadOperation), "{error}");
+        assert_eq!(comm.stats().operations, 0);
+    }
+    Ok(())
 }
 
 fn ids_that_name_nothing_are_refused(setup: &Setup) -> Result<()> {

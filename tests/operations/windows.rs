@@ -2,13 +2,14 @@
 
 use crate::stage::{By, Role, Stage, line, sees, small};
 use outrigger::{Error, Grid, Result, Transport};
-use outrigger_tests::calls::{list_team, store_directly};
+use outrigger_tests::calls::{list_team, slice_every_way, store_directly};
 use outrigger_tests::harness::{Setup, Test, assert_same, on_all, pattern};
 use outrigger_tests::script::call::*;
 use outrigger_tests::test;
 
 pub fn tests() -> Vec<Test> {
     vec![
+        test!(a_kernel_slices_memory_by_any_range).only(Setup::is_plain),
         test!(more_windows_or_channels_than_ids_are_refused).only(Setup::is_plain),
         test!(parts_may_differ_in_length),
         test!(a_part_outlives_its_owners_handle_while_a_peer_has_one),
@@ -151,4 +152,13 @@ fn teams_list_their_members(setup: &Setup) -> Result<()> {
         }
     }
     Stage::on(setup, comms, 1)?.run(By::Thread, |_| Vec::new())
+}
+
+fn a_kernel_slices_memory_by_any_range(setup: &Setup) -> Result<()> {
+    let comm = setup.job(1)?.remove(0);
+    let (values, found) = (comm.buffer(5)?, comm.buffer(5)?);
+    values.write(0, &[10, 11, 12, 13, 14])?;
+    comm.launch(slice_every_way, Grid::new(1, 1), (&values, &found))?;
+    assert_eq!(found.to_vec()?, [[10, 5], [12, 3], [10, 3], [11, 2], [13, 1]]);
+    Ok(())
 }

@@ -69,7 +69,7 @@ fn a_bad_descriptor_ends_every_wait(setup: &Setup) -> Result<()> {
     let crimes = [
         (cause::BAD_GFD, Cause::BadOperation, Operation::None, "starts with 0x1"),
         (cause::BAD_TRIGGER, Cause::BadChannel, Operation::Push, "semaphore 1000"),
-        (cause::OUT_OF_RANGE, Cause::OutOfRange, Operation::Put, "which has 32 bytes"),
+        (cause::OUT_OF_RANGE, Cause::OutOfRange, Operation::Put, "(32 bytes)"),
     ];
     for (crime, cause, operation, detail) in crimes {
         check(setup, crime, |_| (), (cause, operation), detail)?;

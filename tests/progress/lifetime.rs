@@ -1,12 +1,14 @@
 //! A communicator's end: shutdown drains, and a drop aborts.
 
-use crate::jobs::{PATIENCE, Relay, Stall, assert_says, each, peek, report_of};
+use crate::jobs::{PATIENCE, Relay, Stall, assert_says, each, is_plain_cpu, peek, report_of};
 use outrigger::{Cause, Communicator, Grid, Location, Rank, Result};
+use outrigger_device::{Comm, Memory, kernel};
 use outrigger_tests::harness::{Setup, Test, assert_same};
 use outrigger_tests::progress::exchange::fire_and_forget;
 use outrigger_tests::progress::stamp;
 use outrigger_tests::progress::waits::{cause, wait};
 use outrigger_tests::test;
+use std::cell::RefCell;
 use std::panic::resume_unwind;
 use std::thread;
 
@@ -17,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_drop_ends_queued_launches).only(Setup::is_plain),
         test!(a_thread_that_panics_releases_its_peers).only(Setup::is_plain),
         test!(a_launch_outlives_its_arguments).only(Setup::is_plain),
+        test!(no_handle_outlives_its_launch_in_a_thread_local).only(is_plain_cpu),
     ]
 }
 
@@ -103,6 +106,29 @@ fn a_launch_outlives_its_arguments(setup: &Setup) -> Result<()> {
     }
     for newcomer in newcomers {
         assert_eq!(newcomer.to_vec()?, [0; Relay::STAMPS]);
+    }
+    Ok(())
+}
+
+fn no_handle_outlives_its_launch_in_a_thread_local(setup: &Setup) -> Result<()> {
+    struct CountsWhenDropped(Memory<u32>);
+    impl Drop for CountsWhenDropped {
+        fn drop(&mut self) {
+            thread::sleep(std::time::Duration::from_millis(20));
+            self.0.atomic_add(0, 1);
+        }
+    }
+    thread_local!(static KEPT: RefCell<Vec<CountsWhenDropped>> = const { RefCell::new(Vec::new()) });
+    #[kernel]
+    fn keep(_: Comm, dropped: Memory<u32>) {
+        KEPT.with_borrow_mut(|kept| kept.push(CountsWhenDropped(dropped)));
+    }
+
+    let comm = setup.job(1)?.remove(0);
+    let dropped = comm.buffer(1)?;
+    for launches in 1..=2 {
+        comm.launch(keep, Grid::new(1, 1), (&dropped,))?;
+        assert_eq!(dropped.to_vec()?, [launches]);
     }
     Ok(())
 }

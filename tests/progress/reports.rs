@@ -56,8 +56,13 @@ fn every_wait_times_out_and_says_what_for(setup: &Setup) -> Result<()> {
         let [waiter] = report.waiters() else { panic!("{report}") };
         assert_eq!((waiter.rank, waiter.block, waiter.thread), (Rank(0), 0, ACTOR as u32));
         if kind == wait::SIGNAL {
-            assert_eq!((waiter.context, waiter.id, waiter.wanted, waiter.seen), (1, 3, 7, 0));
+            assert_eq!(
+                (waiter.context, waiter.id, waiter.wanted, waiter.seen),
+                (Some(1), Some(3), 7, 0)
+            );
             assert_says(&report, "all that rank 0 posted has landed");
+        } else if operation == Operation::WaitSemaphore {
+            assert_eq!(waiter.context, None);
         }
     }
     Ok(())

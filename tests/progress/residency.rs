@@ -72,7 +72,7 @@ fn blocks_that_cannot_run_at_once_are_refused(setup: &Setup) -> Result<()> {
         let grid = Grid::new(blocks, 1024);
         let (grid, arrived) =
             (if ranks == 1 { grid.all_at_once() } else { grid }, comms[0].buffer(1)?);
-        let Err(Error::NotResident(message)) =
+        let Err(Error::NotResident { message, .. }) =
             on_all(&comms, |comm| comm.launch(meet, grid, (&arrived,)))
         else {
             panic!("{ranks} grid(s) of {blocks} blocks were not refused");

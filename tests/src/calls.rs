@@ -294,3 +294,30 @@ pub fn warp_operations(_: Comm, out: Memory<[u64; 6]>) {
     ];
     out.set(thread, row);
 }
+
+/// Gives a put to this rank two signals (0), a signal and an add (1), or two counters.
+#[kernel]
+pub fn overfill(comm: Comm, how: u32, words: Window<u32>) -> Result<(), Fault> {
+    let put = comm.gin(0).put_value(comm.rank(), words.at(0), 1);
+    match how {
+        0 => put.signal(Signal(0)).signal(Signal(1)),
+        1 => put.signal(Signal(0)).signal_add(Signal(1), 2),
+        _ => put.counter(Counter(0)).counter(Counter(1)),
+    }
+    .post()
+}
+
+/// Leaves the first element and the length of five kinds of slice of `values`.
+#[kernel]
+pub fn slice_every_way(_: Comm, values: Memory<u32>, found: Memory<[u32; 2]>) {
+    let slices = [
+        values.slice(..),
+        values.slice(2..),
+        values.slice(..3),
+        values.slice(1..=2),
+        values.slice(3..4),
+    ];
+    for (index, slice) in slices.into_iter().enumerate() {
+        found.set(index, [slice.get(0), slice.len() as u32]);
+    }
+}

@@ -20,8 +20,11 @@ impl Source {
         if package.join("Cargo.toml.orig").exists() {
             return Ok(Self::Release);
         }
+        // Cargo marks the clones that `cargo install --git` makes, and may delete them at any time.
+        let is_lasting = !package.join("../.cargo-ok").exists();
         Self::checkout(&package.join(".."))
             .ok()
+            .filter(|_| is_lasting)
             .context("say where Outrigger is, with --git URL or --path DIR")
     }
 

@@ -18,7 +18,7 @@ pub use cpu::*;
 pub use ptx::*;
 
 /// The threads to which a write has been, or is to be, made visible.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Scope {
     /// The calling thread alone.
@@ -32,7 +32,7 @@ pub enum Scope {
 }
 
 /// Whether a wait or a flush also makes visible the writes that it waited for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Order {
     /// It does.

@@ -15,7 +15,7 @@ use outrigger_shared::handle::CommHandle;
 use outrigger_shared::{Cause, Fault, Gfd, Limit, Operation, Rank};
 
 /// Which threads post to a context while a kernel runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Sharing {
     /// Any thread of the GPU.
@@ -30,6 +30,7 @@ pub enum Sharing {
 /// A put on context `n` raises the signals of the peer's context `n`. Signals, counters and
 /// shadows start at zero and keep their values from one launch to the next.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Gin<C = Thread> {
     comm: CommHandle,
     context: u32,

@@ -12,6 +12,8 @@ use bytemuck::Pod;
 use outrigger_shared::{Action, Cause, Fault, Gfd, GfdFields, Operation, Rank, SignalOp};
 
 /// An operation that is not posted yet. Add options, then call [`Self::post`].
+///
+/// It takes one signal and one counter. A second of either makes `post` fault with [`Cause::BadOperation`].
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `post` is called"]
 pub struct Post<C = crate::Thread> {
@@ -23,6 +25,8 @@ pub struct Post<C = crate::Thread> {
     /// The amount is `None` for an increment.
     signal: Option<(Signal, Option<u64>)>,
     counter: Option<Counter>,
+    /// It was given a second signal or counter, for which a descriptor has no room.
+    overfull: bool,
     aggregate: bool,
     check_credit: bool,
     released: Scope,
@@ -128,6 +132,7 @@ impl<C: Caller> Gin<C> {
             in_host_memory,
             signal: None,
             counter: None,
+            overfull: false,
             aggregate: false,
             check_credit: true,
             released: Scope::Thread,
@@ -146,19 +151,23 @@ impl<C: Caller> Post<C> {
     /// Then adds 1 to the peer's `signal`, once this and all posted before it to that peer have landed.
     #[inline(always)]
     pub fn signal(self, signal: Signal) -> Self {
-        Self { signal: Some((signal, None)), ..self }
+        Self {
+            signal: Some((signal, None)),
+            overfull: self.overfull | self.signal.is_some(),
+            ..self
+        }
     }
 
     /// As [`Self::signal`], adding `amount`.
     #[inline(always)]
     pub fn signal_add(self, signal: Signal, amount: u64) -> Self {
-        Self { signal: Some((signal, Some(amount))), ..self }
+        Self { signal: Some((signal, Some(amount))), ..self.signal(signal) }
     }
 
     /// Adds 1 to this rank's `counter` once the source may be overwritten, or a get has landed.
     #[inline(always)]
     pub fn counter(self, counter: Counter) -> Self {
-        Self { counter: Some(counter), ..self }
+        Self { counter: Some(counter), overfull: self.overfull | self.counter.is_some(), ..self }
     }
 
     /// Says that more posts to this peer follow. The proxy then holds back signals, counters,
@@ -200,6 +209,9 @@ impl<C: Caller> Post<C> {
     fn post_with(self, signals: u32) -> Result<(), Fault> {
         let (watch, doing) =
             (self.gin.watch(), self.gin.checked(self.operation, Some(self.peer), 0)?);
+        if self.overfull {
+            return Err(watch.raise(Cause::BadOperation, doing, 0, 0));
+        }
         let mut fields = GfdFields { aggregate: self.aggregate, ..GfdFields::new(self.action) };
         if let Some((Signal(id), amount)) = self.signal {
             watch.below(id, signals, Cause::BadSignal, doing)?;

@@ -17,7 +17,7 @@ impl Lanes {
     /// for a larger caller, skips the search.
     #[inline(always)]
     pub fn with_key<C: Caller>(key: u64) -> Self {
-        let here = if C::ALONE { arch::converged() } else { 0 };
+        let here = if C::__ALONE { arch::converged() } else { 0 };
         if here & here.wrapping_sub(1) == 0 {
             return Self { mask: 0, index: 0, count: 1 };
         }

@@ -51,7 +51,7 @@ impl Device {
                 cuda::Gpu::open(settings.device).map(Self::Cuda)
             }
             #[cfg(not(feature = "cuda"))]
-            Backend::Cuda => Err(Error::Unavailable(
+            Backend::Cuda => Err(Error::unavailable(
                 "this build has no CUDA back end; build it with `--features cuda`".into(),
             )),
             _ => Ok(Self::Cpu),
@@ -179,7 +179,7 @@ impl Engine {
     }
 
     pub fn set_stream(&self, stream: Option<Stream>) -> Result<()> {
-        let no_streams = || Err(Error::Unavailable("the CPU back end has no CUDA streams".into()));
+        let no_streams = || Err(Error::unavailable("the CPU back end has no CUDA streams".into()));
         either!(self, Self::Cpu(_) => stream.map_or(Ok(()), |_| no_streams()), Self::Cuda(engine) => engine.set_stream(stream))
     }
 

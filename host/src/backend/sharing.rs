@@ -72,7 +72,7 @@ impl Device {
             }
             Export::Ipc { handle, offset } => either!(
                 self,
-                Self::Cpu => Err(Error::Unavailable("the CPU back end cannot map a GPU's memory".into())),
+                Self::Cpu => Err(Error::unavailable("the CPU back end cannot map a GPU's memory".into())),
                 Self::Cuda(gpu) => gpu.import(handle, *offset, bytes, hold),
             ),
         }

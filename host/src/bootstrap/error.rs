@@ -45,8 +45,8 @@ impl JoinError {
         match self {
             Self::Variable { name, problem } => Error::Setting { name, problem },
             Self::Rank { .. } => Error::Invalid(self.to_string()),
-            Self::System { .. } => Error::System(self.to_string()),
-            _ => Error::Join(self.to_string()),
+            Self::System { .. } => Error::System { message: self.to_string() },
+            _ => Error::join(self.to_string()),
         }
     }
 

@@ -6,7 +6,8 @@ use outrigger_kernels::collectives::ElementType;
 
 mod sealed {
     pub trait Sealed {
-        const TYPE: super::ElementType;
+        #[doc(hidden)]
+        const __TYPE: super::ElementType;
     }
 }
 
@@ -17,7 +18,7 @@ pub trait Element: Pod + sealed::Sealed {}
 macro_rules! elements {
     ($($type:ty: $name:ident),*) => {$(
         impl sealed::Sealed for $type {
-            const TYPE: ElementType = ElementType::$name;
+            const __TYPE: ElementType = ElementType::$name;
         }
         impl Element for $type {}
     )*};

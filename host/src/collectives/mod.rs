@@ -115,12 +115,12 @@ impl Communicator {
     /// order they were written, so group those that wait for each other. They run after the group's
     /// other calls, except those that come later and are given the same memory.
     pub fn send<T: Element>(&self, input: &Buffer<T>, peer: Rank) -> Result<Launch> {
-        group::post(Letter::new(&self.member, Collective::Send, T::TYPE, input, peer))
+        group::post(Letter::new(&self.member, Collective::Send, T::__TYPE, input, peer))
     }
 
     /// Fills `output` with `peer`'s next [`send`](Self::send), which must have the same type and count.
     pub fn receive<T: Element>(&self, output: &Buffer<T>, peer: Rank) -> Result<Launch> {
-        group::post(Letter::new(&self.member, Collective::Receive, T::TYPE, output, peer))
+        group::post(Letter::new(&self.member, Collective::Receive, T::__TYPE, output, peer))
     }
 
     fn call<'a, T: Element>(
@@ -129,6 +129,6 @@ impl Communicator {
         input: &'a Buffer<T>,
         output: &'a Buffer<T>,
     ) -> Call<'a, T> {
-        Call { member: &self.member, what: What::new(collective, T::TYPE), input, output }
+        Call { member: &self.member, what: What::new(collective, T::__TYPE), input, output }
     }
 }

@@ -185,7 +185,7 @@ impl Inbox {
 }
 
 fn cannot_start(why: &str) -> Error {
-    Error::Join(format!("the job cannot start: {why}"))
+    Error::join(format!("the job cannot start: {why}"))
 }
 
 fn describe(loss: Loss) -> &'static str {

@@ -106,7 +106,7 @@ impl Applicant {
         let Self { settings, device, .. } = self;
         let rank = Rank(self.place.rank);
         let cards = cards.iter().map(|card| Card::decode(card)).collect::<Option<Vec<_>>>();
-        let cards = cards.ok_or_else(|| Error::Join("a rank's card makes no sense".into()))?;
+        let cards = cards.ok_or_else(|| Error::join("a rank's card makes no sense".into()))?;
         let routes = Routes::choose(rank, &cards, device, settings.transport);
 
         let inbox = Inbox::new(rank, routes.to.clone());

@@ -105,7 +105,7 @@ impl Routes {
     /// Adds, to why UCX does not work, why it is needed.
     pub fn explain(&self, error: Error) -> Error {
         let why = self.first_remote.as_deref().unwrap_or("another rank cannot map all memory");
-        Error::Unavailable(format!("the job needs UCX, because {why}; but {error}"))
+        Error::unavailable(format!("the job needs UCX, because {why}; but {error}"))
     }
 }
 
@@ -114,14 +114,14 @@ fn try_mapping(card: &Card, same_process: bool, device: &Device) -> Result<Route
     if same_process {
         return Ok(Route::Sibling);
     } else if card.samples.len() != KINDS.len() {
-        return Err(Error::Unavailable("it exports none".into()));
+        return Err(Error::unavailable("it exports none".into()));
     }
     for (export, location) in card.samples.iter().zip(KINDS) {
         let (region, mut found) = (device.import(export, SAMPLE_BYTES, location, None)?, [0; 8]);
         // SAFETY: the region is that long.
         unsafe { device.read(region.address, location, &mut found) }?;
         if found != card.mark.to_le_bytes() {
-            return Err(Error::Unavailable("its name for it means other memory here".into()));
+            return Err(Error::unavailable("its name for it means other memory here".into()));
         }
     }
     Ok(Route::Mapped)

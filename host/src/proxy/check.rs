@@ -169,7 +169,7 @@ pub(super) fn explain(
     let describe = |place: Place, owner: Rank| match find::<false>(windows, place, owner) {
         Ok((_, part, serial)) if cause != Cause::BadWindow => {
             format!(
-                "byte {} of rank {owner}'s window {serial}, which has {} bytes",
+                "byte {} of rank {owner}'s window {serial} ({} bytes)",
                 place.offset, part.bytes
             )
         }

@@ -4,6 +4,7 @@ use super::machine::{self, RESIDENT_THREADS};
 use crate::backend::call::{Call, Grid};
 use crate::error::{Error, Result};
 use crate::seat::Seat;
+use outrigger_shared::Cause;
 use parking_lot::{Condvar, Mutex};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
@@ -29,9 +30,24 @@ struct Job {
 }
 
 impl Job {
-    fn run(self) {
+    fn run(mut self) {
         self.tickets.iter().for_each(|(progress, ticket)| progress.wait(ticket - 1));
-        machine::launch(&self.works);
+        // On a thread of its own, so that no handle outlives the launch in a thread-local variable.
+        let (works, name) = (&mut self.works, thread::current().name().unwrap_or("").to_owned());
+        let ended = thread::scope(|scope| {
+            let thread = thread::Builder::new().name(name);
+            let thread = thread.spawn_scoped(scope, move || machine::launch(works));
+            // Unlike the scope's end, `join` also waits for those variables' destructors.
+            let thread =
+                thread.map_err(|error| format!("cannot start a launch's thread: {error}"))?;
+            thread.join().map_err(|_| "the CPU back end panicked".to_owned())
+        });
+        if let Err(why) = ended {
+            for (seat, _) in &self.works {
+                seat.health.fail(Cause::Unknown, why.as_str());
+                seat.launched.store(0, Ordering::Relaxed);
+            }
+        }
     }
 }
 
@@ -103,7 +119,7 @@ impl Engine {
 pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
     let calls = || works.iter().flat_map(|(_, calls)| calls);
     if let Some(call) = calls().find(|call| call.external) {
-        return Err(Error::Unavailable(format!(
+        return Err(Error::unavailable(format!(
             "the external kernel {} needs the CUDA back end",
             call.code.name
         )));
@@ -113,7 +129,7 @@ pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
         calls.iter().filter(must_fit).map(|call| call.grid.blocks * call.grid.threads).max()
     };
     match works.iter().filter_map(|(_, calls)| largest(calls)).sum::<usize>() {
-        threads if threads > RESIDENT_THREADS => Err(Error::NotResident(format!(
+        threads if threads > RESIDENT_THREADS => Err(Error::not_resident(format!(
             "the grids of {} rank(s) need {threads} threads at once, and the CPU back end holds {RESIDENT_THREADS}",
             works.len()
         ))),
@@ -135,6 +151,6 @@ pub(crate) fn submit(works: Vec<(&Engine, Vec<Call>)>) -> Result<Vec<u64>> {
         job.works.push((engine.seat.clone(), calls));
     }
     let tickets = job.tickets.iter().map(|(_, ticket)| *ticket).collect();
-    jobs.send(job).map_err(|_| Error::System("the CPU back end's worker has ended".into()))?;
+    jobs.send(job).map_err(|_| Error::system("launch", "the CPU back end's worker has ended"))?;
     Ok(tickets)
 }

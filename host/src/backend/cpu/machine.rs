@@ -101,7 +101,7 @@ pub(super) fn visit(seat: &Seat) {
 /// Each seat has two of the streams.
 fn run(seats: &[&Seat], streams: Vec<Vec<sim::Grid<'_>>>, seed: Option<u64>) {
     let (mut backoff, mut faulted_at) = (Backoff::new(Duration::from_millis(2)), None);
-    let outcome = sim::run(streams, seed, |progress| {
+    let between_rounds = |progress| {
         if seats.iter().fold(progress, |busy, seat| seat.proxy.try_step() | busy) {
             backoff.reset()
         } else {
@@ -113,7 +113,9 @@ fn run(seats: &[&Seat], streams: Vec<Vec<sim::Grid<'_>>>, seed: Option<u64>) {
         } else {
             Next::Continue
         }
-    });
+    };
+    // SAFETY: a kernel gets copies of its arguments, so it has nothing borrowed to lend.
+    let outcome = unsafe { sim::run(streams, seed, between_rounds) };
     let Err(stopped) = outcome else { return };
     if let Stopped::Deadlock { stream, .. } = stopped {
         seats[stream / 2].health.fail(Cause::Deadlock, stopped.to_string());

@@ -54,7 +54,7 @@ fn check_residency(gpu: &Gpu, movers: u32, needs: &[(usize, u32)]) -> Result<()>
         return Ok(());
     }
     let (ranks, blocks) = (needs.len(), needs.iter().map(|(blocks, _)| blocks).sum::<usize>());
-    Err(Error::NotResident(format!(
+    Err(Error::not_resident(format!(
         "{blocks} blocks of {ranks} rank(s) must run at once and need {needed} multiprocessors, their movers need {movers}, and {} has {}",
         gpu.name, gpu.multiprocessors
     )))
@@ -224,7 +224,7 @@ pub(super) fn test_overlap(gpu: &'static Gpu, seat: &Seat, stream: RawStream) ->
         Ok(answer != 0)
     };
     if !overlaps(false)? {
-        return Err(Error::Unavailable(format!(
+        return Err(Error::unavailable(format!(
             "{} does not run two kernels at once, which the resident mover needs; a profiler, a debugger, CUDA_LAUNCH_BLOCKING or \
              CUDA_DEVICE_MAX_CONNECTIONS=1 can cause that, and the driver mover does not need it",
             gpu.name

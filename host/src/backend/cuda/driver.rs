@@ -14,7 +14,7 @@ pub(super) struct StreamDriver {
 }
 
 fn too_old() -> Error {
-    Error::Unavailable("the driver mover needs a driver for CUDA 11.7 or later".into())
+    Error::unavailable("the driver mover needs a driver for CUDA 11.7 or later".into())
 }
 
 impl Driver for StreamDriver {

@@ -72,11 +72,11 @@ impl Gpu {
         // SAFETY: these take no handle.
         let found =
             unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&raw mut count))) };
-        found.map_err(|error| Error::Unavailable(format!("no GPU: {error}")))?;
+        found.map_err(|error| Error::unavailable(format!("no GPU: {error}")))?;
         if count > 0 {
             Ok(count as u32)
         } else {
-            Err(Error::Unavailable("no GPU: the CUDA driver lists none".into()))
+            Err(Error::unavailable("no GPU: the CUDA driver lists none".into()))
         }
     }
 
@@ -89,7 +89,7 @@ impl Gpu {
             unsafe { call!(cuCtxGetDevice(&raw mut current)) }.map_or(0, |()| current as u32)
         });
         if ordinal >= count {
-            return Err(Error::Unavailable(format!(
+            return Err(Error::unavailable(format!(
                 "there is no GPU {ordinal}: this process sees {count}"
             )));
         }
@@ -122,7 +122,7 @@ impl Gpu {
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
         );
         if major < 8 {
-            return Err(Error::Unavailable(format!(
+            return Err(Error::unavailable(format!(
                 "{name} has compute capability {major}.x, and Outrigger needs 8.0 or later"
             )));
         }

@@ -93,7 +93,7 @@ impl Modules {
     pub fn function(&mut self, code: Code, grid: Grid) -> Result<Function> {
         let Code { name, image } = code;
         let image = image.ok_or_else(|| {
-            Error::Unavailable(format!("the kernel {name} has no PTX; its crate's build.rs must call outrigger_build::Ptx::new().build()"))
+            Error::unavailable(format!("the kernel {name} has no PTX; its crate's build.rs must call outrigger_build::Ptx::new().build()"))
         })?;
         // A launch looks up ten kernels of a few dozen, which is quicker by address than by hash.
         let key = [
@@ -125,7 +125,7 @@ impl Modules {
         }
         if blocks == 0 {
             let Grid { threads, shared_bytes, .. } = grid;
-            return Err(Error::NotResident(format!(
+            return Err(Error::not_resident(format!(
                 "a block of {name} with {threads} threads and {shared_bytes} bytes of dynamic shared memory does not fit on a multiprocessor; \
                  #[kernel(max_threads = {threads})] limits its registers"
             )));

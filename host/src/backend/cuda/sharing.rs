@@ -36,7 +36,7 @@ impl Gpu {
         if other == self.uuid() {
             return Ok(());
         }
-        let unavailable = |why: &str| Error::Unavailable(why.into());
+        let unavailable = |why: &str| Error::unavailable(why.into());
         let ordinal =
             (0..Self::count()?).find(|&ordinal| uuid_of(ordinal).is_ok_and(|uuid| uuid == other));
         let ordinal = ordinal.ok_or_else(|| unavailable("its GPU is hidden from this process"))?;
@@ -130,7 +130,7 @@ impl Gpu {
             });
             call!(cuMemHostGetDevicePointer_v2(&raw mut on_gpu, address as *mut _, 0))?;
             if on_gpu != address {
-                return Err(Error::Unavailable(
+                return Err(Error::unavailable(
                     "this GPU cannot use the host's addresses for shared memory".into(),
                 ));
             }

@@ -41,7 +41,7 @@ pub(crate) type Addresses = Arc<[Vec<u8>]>;
 
 /// UCX's version, and each `transport/device` that a job on several hosts could use.
 pub fn survey() -> Result<(String, Vec<String>)> {
-    ucp::survey().map_err(|error| Error::Unavailable(error.to_string()))
+    ucp::survey().map_err(|error| Error::unavailable(error.to_string()))
 }
 
 /// A UCX worker that has an address, and does not know its peers yet.
@@ -56,7 +56,7 @@ pub(crate) struct Listener {
 impl Listener {
     /// Loads UCX and starts a worker. `staging` is [`STAGING_BYTES`] of pinned host memory.
     pub fn open(settings: &Settings, reach: Reach, staging: Region) -> Result<Self> {
-        let unavailable = |error: ucp::UcxError| Error::Unavailable(error.to_string());
+        let unavailable = |error: ucp::UcxError| Error::unavailable(error.to_string());
         // Two ranks that call each other at once have two sockets for a while.
         let sockets = Reservation::new(2 * u64::from(settings.ranks));
         match sockets.secure(format_args!("connect {} ranks by TCP", settings.ranks)) {
