@@ -56,9 +56,9 @@ pub fn share(count: usize) -> impl Iterator<Item = usize> {
     stride(global_thread(), global_threads(), count)
 }
 
-/// `step_by` without its division and its panic.
+/// `(first..end).step_by(step)`, without its division and its panic. `step` must not be 0.
 #[inline(always)]
-pub(crate) fn stride(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+pub fn stride(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
     let mut next = first;
     core::iter::from_fn(move || {
         let index = next;

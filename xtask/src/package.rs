@@ -32,6 +32,11 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     process::run(outrigger().arg("demo").arg("--input").arg(&sent).arg("--output").arg(&arrived))?;
     ensure!(fs::read(sent)? == fs::read(arrived)?, "the demo changed the file");
     outside.check_doctor(outrigger())?;
+    let unsourced = outrigger().arg("new").arg(outside.path().join("unsourced")).output()?;
+    ensure!(
+        String::from_utf8_lossy(&unsourced.stderr).contains("--git URL"),
+        "a new project may depend on Cargo's own clone, which Cargo may delete"
+    );
 
     announce("building and running a new project against that URL");
     let project = outside.new_project("git", outrigger(), ["--git", &url])?;

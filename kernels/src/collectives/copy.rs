@@ -24,7 +24,7 @@ impl Crew {
         let size = (warps / crews).max(1) * 32;
         let first = if thread / size < crews { (thread / size) as usize } else { jobs };
         let crew = Self { index: (thread % size) as usize, size: size as usize };
-        (crew, every(first, crews as usize, jobs))
+        (crew, grid::stride(first, crews as usize, jobs))
     }
 
     #[inline(always)]
@@ -47,7 +47,7 @@ impl Crew {
     #[inline(always)]
     fn copy_units<U: Pod>(self, to: Memory<U>, from: Memory<U>) -> usize {
         let (to, len) = (to.slice(0..from.len()), from.len());
-        for first in every(self.index, 4 * self.size, len) {
+        for first in grid::stride(self.index, 4 * self.size, len) {
             let at = |turn: usize| first + turn * self.size;
             let load = |turn| if at(turn) < len { from.get(at(turn)) } else { U::zeroed() };
             let store = |turn, unit| {
@@ -63,15 +63,4 @@ impl Crew {
         }
         len * size_of::<U>()
     }
-}
-
-/// `(first..end).step_by(step)`, without its division and its panic.
-#[inline(always)]
-pub(super) fn every(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
-    let mut next = first;
-    core::iter::from_fn(move || {
-        let index = next;
-        next += step;
-        (index < end).then_some(index)
-    })
 }

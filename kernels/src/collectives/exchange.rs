@@ -5,7 +5,7 @@
 //! the receiver has not acknowledged, and ends once it has none.
 
 use super::call::{Collective, Header, Stall, What};
-use super::copy::{Crew, every};
+use super::copy::Crew;
 use super::geometry::{Area, Geometry, HEADER, Way};
 use bytemuck::{Pod, Zeroable};
 use outrigger_device::{Block, Caller, Comm, Fault, Memory, Rank, Window, grid, kernel, shared};
@@ -78,7 +78,7 @@ pub unsafe fn exchange(
 ) -> Result<(), Fault> {
     let messages = table.slice(links * size_of::<Link>()..table.len()).cast::<Message>();
     let (links, chosen) = (table.cast::<Link>().slice(0..links), shared!([usize; 1]));
-    let own = || every(grid::block(), grid::blocks(), links.len());
+    let own = || grid::stride(grid::block(), grid::blocks(), links.len());
     let (mut open, mut turn) = (0, grid::block());
     if grid::thread() == 0 {
         for link in own().map(|index| links.get(index)) {

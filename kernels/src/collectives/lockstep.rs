@@ -6,7 +6,7 @@
 //! every call, so ranks that disagree always meet there.
 
 use super::call::{Collective, Header, Stall, What};
-use super::copy::{Crew, every};
+use super::copy::Crew;
 use super::geometry::{Area, Geometry, HEADER, Slot, Way};
 use super::reduce::reduce;
 use bytemuck::{Pod, Zeroable};
@@ -82,7 +82,7 @@ pub fn lockstep(
 ) -> Result<(), Fault> {
     use Collective::*;
     let (collective, split, uneven) = (plan.what.collective(), plan.split != 0, uneven.cast());
-    for index in every(grid::block(), grid::blocks(), plan.lanes) {
+    for index in grid::stride(grid::block(), grid::blocks(), plan.lanes) {
         let count = comm.gin(0).shadow(Signal(2 * index as u32))?;
         let steps = count.get(0);
         let mut lane = Lane { comm, geometry, plan, staging, output, uneven, index, steps };
