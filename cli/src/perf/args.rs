@@ -179,6 +179,10 @@ impl Args {
         ] {
             ensure!(value != Some(0), "{flag} must be at least 1");
         }
+        ensure!(
+            self.queue_depth.is_none_or(usize::is_power_of_two),
+            "--queue-depth must be a power of two"
+        );
         self.sizes(true).map(drop)
     }
 

@@ -5,6 +5,7 @@ mod doctor;
 mod new;
 mod perf_collectives;
 mod perf_moe;
+mod perf_transfers;
 mod run;
 
 use std::path::Path;
