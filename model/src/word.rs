@@ -89,6 +89,16 @@ macro_rules! words {
 
 words!(at_u32: u32, at_u64: u64);
 
+/// The GPU's store releases nothing. Only an exclusive first word needs the second to, and that
+/// hides a missing fence, so the tests declare it both ways.
+pub unsafe fn store_pair(address: u64, first: u64, second: u64) {
+    // SAFETY: no memory is behind a word.
+    let [low, high] = unsafe { [at_u64(address), at_u64(address + 8)] };
+    let is_instant = matches!(*low.0, Model::Instant(_));
+    low.store(first, Ordering::Relaxed);
+    high.store(second, if is_instant { Ordering::Relaxed } else { Ordering::Release });
+}
+
 impl<T> Word<T> {
     fn atomic(&self) -> &AtomicU64 {
         let Model::Atomic(word) = &*self.0 else { panic!("the word is not atomic") };

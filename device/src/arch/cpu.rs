@@ -93,11 +93,7 @@ pub unsafe fn load_pair(address: u64) -> [u64; 2] {
 pub unsafe fn store_pair(address: u64, [first, second]: [u64; 2]) {
     sim::count_write();
     // SAFETY: the caller vouches for the address.
-    unsafe {
-        at_u64(address).store(first, Ordering::Relaxed);
-        // Stands in for the GPU's single store. Its partner is the host's acquire of this word.
-        at_u64(address + 8).store(second, Ordering::Release);
-    }
+    unsafe { word::store_pair(address, first, second) }
 }
 
 #[inline]

@@ -4,7 +4,7 @@ use crate::trigger_consumer::TriggerConsumer;
 use crate::{SLOTS, STATE, TAIL, communicator, explore, poll};
 use loom::cell::Cell;
 use loom::thread;
-use outrigger_device::internal::arch::word::{declare, declare_exclusive};
+use outrigger_device::internal::arch::word::{declare, declare_exclusive, declare_instant};
 use outrigger_device::{Fifo, ProxyTrigger, internal};
 use outrigger_shared::field;
 use outrigger_shared::handle::FifoHandle;
@@ -69,6 +69,22 @@ fn two_producers_share_one_slot() {
 #[test]
 fn a_producer_trusts_the_replica_that_another_refreshed() {
     check_delivery(1, 1, 0, &[2, 1]);
+}
+
+#[test]
+fn the_pushs_own_fence_brings_the_payload() {
+    explore(4, || {
+        let ((fifo, mut consumer), payload) = (fifo(1, 0), Rc::new(Cell::new(false)));
+        declare_instant(SLOTS);
+        let theirs = payload.clone();
+        let producer = thread::spawn(move || {
+            theirs.set(true);
+            fifo.push(ProxyTrigger { fst: 0, snd: 0 }).unwrap();
+        });
+        poll(|| consumer.pop());
+        assert!(payload.get());
+        producer.join().unwrap();
+    });
 }
 
 #[test]
