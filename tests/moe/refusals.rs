@@ -2,7 +2,7 @@
 
 use outrigger::{Cause, Result, group};
 use outrigger_examples::moe::Exchange;
-use outrigger_examples::moe::kernels::dispatch::{REPEATED_EXPERT, UNKNOWN_EXPERT};
+use outrigger_examples::moe::kernels::dispatch::{REPEATED_EXPERT, SHAPES_DIFFER, UNKNOWN_EXPERT};
 use outrigger_examples::moe::kernels::{NO_EXPERT, Shape};
 use outrigger_tests::harness::{Setup, Test};
 use outrigger_tests::test;
@@ -10,6 +10,7 @@ use outrigger_tests::test;
 pub fn tests() -> Vec<Test> {
     vec![
         test!(bad_sizes_are_refused).only(Setup::is_plain),
+        test!(ranks_whose_shapes_differ_are_told).only(Setup::is_plain),
         test!(a_bad_choice_ends_every_ranks_wait).only(Setup::is_plain),
     ]
 }
@@ -29,6 +30,26 @@ fn bad_sizes_are_refused(setup: &Setup) -> Result<()> {
     let exchange = Exchange::new(&comms[0], good, 0)?;
     let error = exchange.receive_results(&exchange.tokens.slice(8..)?).unwrap_err().to_string();
     assert!(error.contains("has 4088 elements, and needs 4096"), "{error}");
+    let error = exchange.receive_results(&comms[0].buffer(5000)?.slice(1..)?).unwrap_err();
+    assert!(error.to_string().contains("16-byte boundary"), "{error}");
+    Ok(())
+}
+
+fn ranks_whose_shapes_differ_are_told(setup: &Setup) -> Result<()> {
+    let (comms, shapes) = (setup.job(2)?, [Shape::SMALL, Shape { experts: 30, ..Shape::SMALL }]);
+    let new = |comm| {
+        let exchange = Exchange::new(comm, shapes[comm.rank().index()], 0)?;
+        exchange.choices.write(0, &vec![NO_EXPERT; Shape::SMALL.choices()]).map(|()| exchange)
+    };
+    let exchanges = comms.iter().map(new).collect::<Result<Vec<_>>>()?;
+    group(|| {
+        exchanges.iter().try_for_each(|it| it.send_tokens().and_then(|()| it.receive_tokens()))
+    })?;
+    for comm in &comms {
+        let error = comm.synchronize().unwrap_err().to_string();
+        let says = |sizes| error.contains(&format!("code {SHAPES_DIFFER}: {sizes}"));
+        assert!(says("32 here, 30 there") || says("30 here, 32 there"), "{error}");
+    }
     Ok(())
 }
 

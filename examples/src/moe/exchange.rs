@@ -31,6 +31,8 @@ pub struct Exchange<'a> {
     pub(super) all_choices: Window<u32>,
     /// A row for each of this rank's choices.
     pub(super) returns: Window<bf16>,
+    /// Every rank's `shape`.
+    shapes: Window<Shape>,
     pub(super) comm: &'a Communicator,
     pub(super) shape: Shape,
     context: usize,
@@ -44,6 +46,8 @@ impl<'a> Exchange<'a> {
         check(shape, ranks)?;
         let experts = shape.experts_per_rank(ranks);
         let most_rows = ranks * shape.tokens * shape.top_k.min(experts);
+        let shapes = comm.window(ranks)?;
+        shapes.write_now(comm.rank().index(), &[shape])?;
         Ok(Self {
             tokens: comm.window(shape.tokens * shape.hidden)?,
             choices: comm.window(shape.choices())?,
@@ -54,6 +58,7 @@ impl<'a> Exchange<'a> {
             inbox: comm.window(ranks * shape.tokens * shape.hidden)?,
             all_choices: comm.window(ranks * shape.choices())?,
             returns: comm.window(shape.choices() * shape.hidden)?,
+            shapes,
             comm,
             shape,
             context,
@@ -62,14 +67,15 @@ impl<'a> Exchange<'a> {
 
     /// Sends `tokens` to the ranks of their `choices`. It waits for no other rank.
     pub fn send_tokens(&self) -> Result<()> {
-        let Self { tokens, choices, inbox, all_choices, .. } = self;
-        let arguments = (self.context, self.shape, tokens, choices, inbox, all_choices);
+        let Self { tokens, choices, inbox, all_choices, shapes, .. } = self;
+        let arguments = (self.context, self.shape, tokens, choices, inbox, all_choices, shapes);
         self.comm.launch(dispatch::send_tokens, self.one_block(), arguments).map(drop)
     }
 
     /// Fills `rows`, `starts` and `origins`, once every rank has sent its tokens.
     pub fn receive_tokens(&self) -> Result<()> {
-        let arguments = (self.context, self.shape, &self.all_choices, &self.starts, &self.origins);
+        let Self { all_choices, starts, origins, shapes, .. } = self;
+        let arguments = (self.context, self.shape, all_choices, starts, origins, shapes);
         self.comm.launch(dispatch::await_tokens, self.sorting_block(), arguments)?;
         self.pack_tokens()
     }
@@ -89,6 +95,9 @@ impl<'a> Exchange<'a> {
             return Err(Error::Invalid(format!(
                 "the output has {has} elements, and needs {needs}"
             )));
+        }
+        if !output.as_ptr().cast::<u128>().is_aligned() {
+            return Err(Error::Invalid("the output must start on a 16-byte boundary".into()));
         }
         self.comm.launch(combine::await_results, Grid::new(1, 1), (self.context,))?;
         self.sum_results(output)

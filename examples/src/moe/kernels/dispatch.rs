@@ -15,8 +15,11 @@ const DISPATCHED: Signal = Signal(0);
 pub const UNKNOWN_EXPERT: u32 = 1;
 /// The abort code for a token that chooses one expert twice.
 pub const REPEATED_EXPERT: u32 = 2;
+/// The code for ranks whose shapes differ. The error shows the first size that does.
+pub const SHAPES_DIFFER: u32 = 3;
 
-/// Puts each token to the ranks that it chose, and all of `choices` to every rank. One block.
+/// Puts each token to the ranks that it chose, and all of `choices` and this rank's element of
+/// `shapes` to every rank. One block.
 #[kernel(max_threads = 1024)]
 pub fn send_tokens(
     comm: Comm,
@@ -26,6 +29,7 @@ pub fn send_tokens(
     choices: Window<u32>,
     inbox: Window<bf16>,
     all_choices: Window<u32>,
+    shapes: Window<Shape>,
 ) -> Result<(), Fault> {
     let (gin, me) = (comm.gin(context), comm.rank().index());
     check_choices(comm, shape, *choices)?;
@@ -37,6 +41,9 @@ pub fn send_tokens(
             let from = tokens.span(token * shape.hidden, shape.hidden);
             gin.put(Rank(peer as u32), to, from).aggregate().post()?;
         }
+    }
+    for peer in Block.share(comm.ranks()).filter(|&peer| peer != me) {
+        gin.put(Rank(peer as u32), shapes.at(me), shapes.span(me, 1)).aggregate().post()?;
     }
     // A signal vouches only for what was posted before it.
     Block.sync();
@@ -78,10 +85,24 @@ pub fn await_tokens(
     all_choices: Memory<u32>,
     starts: Memory<u32>,
     origins: Memory<u32>,
+    shapes: Memory<Shape>,
 ) -> Result<(), Fault> {
     comm.gin(context).by(Block).wait_next(DISPATCHED, comm.ranks() as u64)?;
+    check_shapes(comm, shape, shapes)?;
     sort_by_expert(comm, shape, all_choices, starts, origins);
     Ok(())
+}
+
+/// A peer with another shape may have put its tokens in the wrong rows, or to the wrong ranks.
+#[inline(always)]
+fn check_shapes(comm: Comm, shape: Shape, shapes: Memory<Shape>) -> Result<(), Fault> {
+    for peer in Block.share(comm.ranks()) {
+        if let Some((ours, theirs)) = shape.difference(shapes.get(peer)) {
+            comm.disagree(SHAPES_DIFFER, Rank(peer as u32), ours as u64, theirs as u64);
+        }
+    }
+    Block.sync();
+    comm.check()
 }
 
 /// Gives a row to each choice of one of this rank's experts. Expert `e` gets the rows

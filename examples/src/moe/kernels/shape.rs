@@ -32,6 +32,16 @@ impl Shape {
         self.tokens * self.top_k
     }
 
+    /// The first size in which `other` differs: this shape's, and that one's.
+    #[inline(always)]
+    pub fn difference(self, other: Self) -> Option<(usize, usize)> {
+        let pair = |ours, theirs| (ours != theirs).then_some((ours, theirs));
+        pair(self.tokens, other.tokens)
+            .or(pair(self.hidden, other.hidden))
+            .or(pair(self.top_k, other.top_k))
+            .or(pair(self.experts, other.experts))
+    }
+
     /// Rank `r` has this many experts, from `r` times as many on. The last ranks may have fewer.
     #[inline(always)]
     pub fn experts_per_rank(self, ranks: usize) -> usize {
