@@ -87,7 +87,7 @@ impl Device {
 
     /// The resident mover's blocks for each of `sharing` ranks.
     pub fn mover_blocks(&self, settings: &Settings, sharing: u32) -> Result<u32> {
-        either!(self, Self::Cpu => Ok(settings.mover_blocks.unwrap_or(2)), Self::Cuda(gpu) => gpu.mover_blocks(settings.mover_blocks, sharing))
+        either!(self, Self::Cpu => Ok(settings.mover_blocks.unwrap_or(if sharing > 64 { 1 } else { 2 })), Self::Cuda(gpu) => gpu.mover_blocks(settings.mover_blocks, sharing))
     }
 
     /// Zeroed memory, aligned to 256 bytes.

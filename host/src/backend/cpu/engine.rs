@@ -1,9 +1,10 @@
 //! A rank's stream on the CPU: a worker thread that runs launches in order.
 
-use super::machine::{self, RESIDENT_THREADS};
+use super::machine::{self, FINISH_THREADS, MOST_THREADS, RESIDENT_THREADS};
 use crate::backend::call::{Call, Grid};
 use crate::error::{Error, Result};
 use crate::seat::Seat;
+use outrigger_kernels::mover;
 use outrigger_shared::Cause;
 use parking_lot::{Condvar, Mutex};
 use std::sync::atomic::Ordering;
@@ -128,13 +129,20 @@ pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
     let largest = |calls: &[Call]| {
         calls.iter().filter(must_fit).map(|call| call.grid.blocks * call.grid.threads).max()
     };
-    match works.iter().filter_map(|(_, calls)| largest(calls)).sum::<usize>() {
-        threads if threads > RESIDENT_THREADS => Err(Error::not_resident(format!(
-            "the grids of {} rank(s) need {threads} threads at once, and the CPU back end holds {RESIDENT_THREADS}",
-            works.len()
-        ))),
-        _ => Ok(()),
-    }
+    let with_mover = |(engine, calls): &(&Engine, Vec<Call>)| {
+        let mover = engine.seat.mover_blocks * mover::FEWEST_THREADS;
+        largest(calls).unwrap_or(0).max(FINISH_THREADS as usize) + mover as usize
+    };
+    let grids: usize = works.iter().filter_map(|(_, calls)| largest(calls)).sum();
+    let (what, threads, most) = match works.iter().map(with_mover).sum() {
+        _ if grids > RESIDENT_THREADS => ("grids", grids, RESIDENT_THREADS),
+        all if all > MOST_THREADS => ("grids and movers", all, MOST_THREADS),
+        _ => return Ok(()),
+    };
+    Err(Error::not_resident(format!(
+        "the {what} of {} rank(s) need {threads} threads at once, and the CPU back end holds {most}",
+        works.len()
+    )))
 }
 
 pub(crate) fn submit(works: Vec<(&Engine, Vec<Call>)>) -> Result<Vec<u64>> {

@@ -11,9 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-/// The threads that the simulated GPU holds at once, beside its movers. Each is a mapped stack
-/// with a guard page, and Linux allows a process 65,530 mappings by default.
+/// The threads that the simulated GPU holds at once, beside its movers.
 pub(super) const RESIDENT_THREADS: usize = 16384;
+/// The same with the movers'. Each is a mapped stack with a guard page, and Linux allows a process
+/// 65,530 mappings by default.
+pub(super) const MOST_THREADS: usize = 30_000;
+pub(super) const FINISH_THREADS: u32 = 32;
 /// A grid that need not be resident all at once runs this many threads at a time.
 const WAVE_THREADS: usize = 4096;
 /// How long threads may go on after a fault before they are abandoned.
@@ -62,7 +65,7 @@ pub(super) fn launch(works: &[(Arc<Seat>, Vec<Call>)]) {
                     .resident_blocks(resident as u32),
             )
         });
-        let grids = users.chain([sim::Grid::new(1, 32, &finishes[index])]);
+        let grids = users.chain([sim::Grid::new(1, FINISH_THREADS, &finishes[index])]);
         streams.push(grids.map(|grid| grid.on_panic(&panics[index])).collect());
         streams.push(vec![
             sim::Grid::new(seat.mover_blocks, mover::FEWEST_THREADS, &movers[index])
