@@ -11,19 +11,16 @@ use crate::window::Window;
 use bytemuck::Pod;
 use outrigger_device::{self as device, internal};
 use smallvec::SmallVec;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// Gathers a launch's parameters, and what it must keep alive. Nobody outside can name it, which
 /// seals the traits below.
 pub struct Passing<'a> {
-    pub(crate) member: &'a Member,
+    pub(crate) member: &'a Arc<Member>,
     pub(crate) parameters: Parameters,
     pub(crate) holds: Holds,
     pub(crate) in_host_memory: bool,
     pub(crate) windows: SmallVec<[Arc<Registration>; 4]>,
-    /// The addresses of the memory that it is given.
-    pub(crate) spans: SmallVec<[Range<u64>; 4]>,
 }
 
 impl Passing<'_> {
@@ -57,12 +54,8 @@ impl<T: Pod> Argument<T> for T {
 
 impl<T: Pod> Argument<device::Memory<T>> for &Buffer<T> {
     fn pass(self, passing: &mut Passing<'_>) -> Result<device::Memory<T>> {
-        passing.require(
-            self.owner.0.device.is(&passing.member.device),
-            "a buffer of another device",
-        )?;
+        self.lend_to(passing.member)?;
         passing.holds.push(self.region.clone());
-        passing.spans.push(self.span());
         passing.in_host_memory |= self.location() == Location::Host;
         // SAFETY: the launch holds the region.
         Ok(unsafe { internal::memory(self.address, self.len()) })
@@ -83,7 +76,6 @@ impl<T: Pod> Argument<device::Window<T>> for &Window<T> {
         )?;
         passing.holds.push(self.registration.clone());
         passing.windows.push(self.registration.clone());
-        passing.spans.push(self.span());
         passing.in_host_memory |= self.location() == Location::Host;
         // SAFETY: the launch holds the registration, and with it every part that is mapped.
         Ok(unsafe {

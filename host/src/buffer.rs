@@ -4,10 +4,11 @@ use crate::error::{Error, Result};
 use crate::member::Member;
 use crate::region::{Location, Region};
 use bytemuck::Pod;
+use parking_lot::Mutex;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// An array for kernels, which get it as a [`Memory`](crate::device::Memory). Peers cannot name it:
 /// for that, see [`Window`](crate::Window).
@@ -15,12 +16,17 @@ use std::sync::Arc;
 /// Kernels may write it at any time, so the host gets copies of its elements, never references. A
 /// clone or a slice shares the memory, which is freed when the last of them, and every launch and
 /// captured graph that uses it, is gone.
+///
+/// Any communicator on the same device may be given it. Launches of different communicators do not
+/// wait for each other, unless they have the same [`Stream`](crate::Stream).
 #[derive(Clone)]
 pub struct Buffer<T> {
     pub(crate) region: Arc<Region>,
     pub(crate) address: u64,
     len: usize,
     element: PhantomData<T>,
+    /// The communicators besides its owner that have been given any part of the region.
+    borrowers: Arc<Mutex<Vec<Weak<Member>>>>,
     // Last, so that the region is dropped before the tidying.
     pub(crate) owner: Owner,
 }
@@ -52,7 +58,31 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<u64> {
 impl<T: Pod> Buffer<T> {
     pub(crate) fn new(member: Arc<Member>, region: Region) -> Self {
         let (address, len) = (region.address, region.bytes as usize / size_of::<T>());
-        Self { region: Arc::new(region), address, len, element: PhantomData, owner: Owner(member) }
+        let (region, borrowers, owner) = (Arc::new(region), Arc::default(), Owner(member));
+        Self { region, address, len, element: PhantomData, borrowers, owner }
+    }
+
+    /// Notes that launches of `member` use it.
+    pub(crate) fn lend_to(&self, member: &Arc<Member>) -> Result<()> {
+        if Arc::ptr_eq(member, &self.owner.0) {
+            return Ok(());
+        }
+        if !self.owner.0.device.is(&member.device) {
+            let rank = member.seat.handle.rank;
+            return Err(Error::Invalid(format!(
+                "rank {rank} was given a buffer of another device"
+            )));
+        }
+        let mut borrowers = self.borrowers.lock();
+        borrowers.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(member));
+        borrowers.push(Arc::downgrade(member));
+        Ok(())
+    }
+
+    fn await_launches(&self) -> Result<()> {
+        let borrowers: Vec<_> = self.borrowers.lock().iter().filter_map(Weak::upgrade).collect();
+        borrowers.iter().filter(|it| !it.is_closed()).try_for_each(|it| it.synchronize())?;
+        self.owner.0.synchronize()
     }
 
     /// The number of elements.
@@ -99,17 +129,16 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { address: self.address_of(start, len)?, len, ..self.clone() })
     }
 
-    /// Waits for the communicator's launches, then copies elements out, from `offset` on.
-    /// Fails if the communicator has faulted.
+    /// Copies elements out, from `offset` on. First it waits for the launches of the communicator
+    /// that made the buffer, and of any open one that has been given it, and fails if one has faulted.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        self.owner.0.synchronize()?;
+        self.await_launches()?;
         self.read_now(offset, into)
     }
 
-    /// Waits for the communicator's launches, then copies elements in, from `offset` on.
-    /// Fails if the communicator has faulted.
+    /// Copies elements in, from `offset` on. It waits, and fails, as [`Self::read`] does.
     pub fn write(&self, offset: usize, from: &[T]) -> Result<()> {
-        self.owner.0.synchronize()?;
+        self.await_launches()?;
         self.write_now(offset, from)
     }
 

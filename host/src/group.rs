@@ -6,6 +6,7 @@ use crate::launch::{self, Launch, Pending};
 use crate::member::Member;
 use crate::messages::{Batch, Letter};
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// The joins and distinct communicators that a group holds.
@@ -14,6 +15,8 @@ const MOST_ENTRIES: usize = 1024;
 #[derive(Default)]
 struct Group {
     depth: usize,
+    /// The depth inside the innermost closure, which `group_end` may not leave.
+    floor: usize,
     creations: Vec<Creation>,
     /// Each communicator that has been called, with its sends and receives that are not yet among
     /// the launches.
@@ -43,9 +46,10 @@ impl Group {
         }
     }
 
+    /// No call overtakes a message. Whether one could depends on what the peers do, and a rank
+    /// that guessed from its own arguments would choose another order than theirs.
     fn record(&mut self, pending: Pending) -> Result<()> {
-        let earlier =
-            self.batch_of(pending.member())?.take_if(|batch| batch.must_precede(&pending));
+        let earlier = self.batch_of(pending.member())?.take();
         self.launches.extend(earlier.map(Batch::fuse).transpose()?);
         self.launches.push(pending);
         Ok(())
@@ -82,12 +86,14 @@ pub fn group_start() {
 /// Ends this thread's innermost group. The outermost end submits what was recorded or, if any
 /// call in the group failed, cancels all of it and returns that error.
 pub fn group_end() -> Result<()> {
-    let ended = GROUP.with_borrow_mut(|group| {
-        group.depth = group
-            .depth
-            .checked_sub(1)
-            .ok_or_else(|| Error::Invalid("group_end without a group_start".into()))?;
-        Ok((group.depth == 0).then(|| std::mem::take(group)))
+    let ended = watch(|| {
+        GROUP.with_borrow_mut(|group| {
+            if group.depth == group.floor {
+                return Err(Error::Invalid("group_end without a group_start".into()));
+            }
+            group.depth -= 1;
+            Ok((group.depth == 0).then(|| std::mem::take(group)))
+        })
     })?;
     ended.map_or(Ok(()), Group::end)
 }
@@ -104,27 +110,76 @@ fn fail(error: &Error) {
     });
 }
 
+/// A closure's group, which ends whatever the closure does.
+struct Scope {
+    outer_floor: usize,
+}
+
+impl Scope {
+    fn start() -> Self {
+        group_start();
+        GROUP.with_borrow_mut(|group| Self {
+            outer_floor: std::mem::replace(&mut group.floor, group.depth),
+        })
+    }
+
+    fn unwind(&self) -> Result<()> {
+        let left_open = GROUP.with_borrow_mut(|group| {
+            let own = std::mem::replace(&mut group.floor, self.outer_floor);
+            std::mem::replace(&mut group.depth, own) != own
+        });
+        if left_open {
+            fail(&Error::Invalid("a group_start in a group's closure has no group_end".into()));
+        }
+        group_end()
+    }
+
+    fn end(self) -> Result<()> {
+        ManuallyDrop::new(self).unwind()
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        fail(&Error::Invalid("the group was cancelled by a panic".into()));
+        let _cancelled = self.unwind();
+    }
+}
+
 /// Runs `record`. Then makes its joins, in parallel, and submits its launches, all for one GPU in
-/// one call. An error or a panic cancels the whole group.
+/// one call. An error or a panic cancels the whole group, and so does a [`group_start`] or
+/// [`group_end`] in `record` that lacks its partner.
 ///
 /// Ranks that share a GPU and a process should always be launched this way: no other thread's
-/// blocking CUDA call can then come between them.
+/// blocking CUDA call can then come between them. They start together, once the earlier launches
+/// of all of them have ended.
 ///
 /// A group holds 1,024 joins and distinct communicators, with any number of calls on each. At most
 /// 32 of the communicators may be on one GPU.
 pub fn group<T>(record: impl FnOnce() -> Result<T>) -> Result<T> {
-    struct CancelOnPanic;
-    impl Drop for CancelOnPanic {
-        fn drop(&mut self) {
-            fail(&Error::Invalid("the group was cancelled by a panic".into()));
-            let _cancelled = group_end();
-        }
-    }
-    group_start();
-    let guard = CancelOnPanic;
+    let scope = Scope::start();
     let result = watch(record);
-    std::mem::forget(guard);
-    group_end().and(result)
+    scope.end().and(result)
+}
+
+/// [`group`] for a closure with its own type of error, which is returned as it is.
+///
+/// ```
+/// let comm = outrigger::Communicator::local(1)?.remove(0);
+/// outrigger::try_group(|| {
+///     for _ in 0.."3".parse::<u32>()? {
+///         comm.barrier()?;
+///     }
+///     Ok::<(), Box<dyn std::error::Error>>(())
+/// })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn try_group<T, E: From<Error>>(record: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    let scope = Scope::start();
+    let result = record()
+        .inspect_err(|_| fail(&Error::Invalid("the group was cancelled by an error".into())));
+    let ended = scope.end();
+    result.and_then(|value| Ok(ended.map(|()| value)?))
 }
 
 /// Runs `call`, whose error fails the open group, if there is one.

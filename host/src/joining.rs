@@ -15,12 +15,13 @@ use std::fmt;
 pub struct Joining(Outcome);
 
 impl Joining {
-    /// The new rank. Fails if its group failed, or has not ended.
+    /// The new rank. Fails if its group failed. Inside that group it fails, and cancels the group.
     pub fn wait(self) -> Result<Communicator> {
         let early = || {
             Error::Invalid("a rank in a group joins when the group ends; wait after that".into())
         };
-        self.0.lock().take().ok_or_else(early)?.map(Communicator::new)
+        // Nobody could take the rank later, so its group must not go on to create it.
+        group::watch(|| self.0.lock().take().ok_or_else(early))?.map(Communicator::new)
     }
 }
 

@@ -1,9 +1,10 @@
 //! A launch, from its arguments to its end.
 
 use crate::arguments::{Arguments, Passing};
-use crate::backend::{self, Call, Code, Grid, Hold, Parameters, Work};
+use crate::backend::{self, Call, Code, Grid, Parameters, Work};
 use crate::error::{Error, Result};
 use crate::member::Member;
+use crate::region::{Location, Region};
 use crate::registry::Registration;
 use crate::settings::Backend;
 use outrigger_device::{Kernel, internal};
@@ -11,7 +12,6 @@ use outrigger_shared::handle::CommHandle;
 use smallvec::SmallVec;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
@@ -101,7 +101,6 @@ pub(crate) struct Pending {
     member: Arc<Member>,
     call: Call,
     windows: SmallVec<[Arc<Registration>; 4]>,
-    spans: SmallVec<[Range<u64>; 4]>,
     ticket: Ticket,
 }
 
@@ -126,18 +125,15 @@ impl Pending {
         arguments: impl Arguments<P>,
     ) -> Result<(Self, P)> {
         member.check_usable()?;
-        let (holds, windows, spans) = Default::default();
+        let (holds, windows) = Default::default();
         let mut passing =
-            Passing { member, parameters: first, holds, in_host_memory: false, windows, spans };
+            Passing { member, parameters: first, holds, in_host_memory: false, windows };
         let values = arguments.pass(&mut passing)?;
-        let Passing { parameters, mut holds, in_host_memory, windows, spans, .. } = passing;
+        let Passing { parameters, mut holds, in_host_memory, windows, .. } = passing;
         holds.push(member.registry.clone());
         let call =
             Call { code, grid, parameters, external: true, in_host_memory, on_cpu: None, holds };
-        Ok((
-            Self { member: member.clone(), call, windows, spans, ticket: Ticket::default() },
-            values,
-        ))
+        Ok((Self { member: member.clone(), call, windows, ticket: Ticket::default() }, values))
     }
 
     /// `handle` is one of the member's seat's.
@@ -187,14 +183,12 @@ impl Pending {
         &self.member
     }
 
-    /// The addresses of the memory that the kernel is given.
-    pub fn spans(&self) -> &[Range<u64>] {
-        &self.spans
-    }
-
-    /// Makes this the call that `launch` waits for, and has it keep `holds` too.
-    pub fn standing_for(mut self, launch: Launch, holds: Vec<Hold>) -> Self {
-        self.call.holds.extend(holds);
+    /// Makes this the call that `launch` waits for. Its kernel also reaches `regions`, by address.
+    pub fn standing_for(mut self, launch: Launch, regions: Vec<Arc<Region>>) -> Self {
+        for region in regions {
+            self.call.in_host_memory |= region.location == Location::Host;
+            self.call.holds.push(region);
+        }
         Self { ticket: launch.ticket, ..self }
     }
 

@@ -79,7 +79,7 @@ pub use collectives::{Element, Reduction};
 pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use fifo::Fifo;
-pub use group::{group, group_end, group_start};
+pub use group::{group, group_end, group_start, try_group};
 pub use half::{bf16, f16};
 pub use joining::Joining;
 pub use launch::{ExternalKernel, Launch};

@@ -232,6 +232,10 @@ impl Member {
         allocate_for_peers(&self.device, &self.seat.placement, bytes, location)
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
+
     /// Fails once the communicator has faulted or closed.
     pub fn check_usable(&self) -> Result<()> {
         if !self.seat.health.is_over() {

@@ -1,11 +1,11 @@
-//! Sends and receives, which a group gathers into one kernel for each rank: in kernels of their
-//! own, one that waited for its peer would hold up the one that the peer waits for.
+//! Sends and receives. A group gathers those that a rank makes in a row into one kernel: in kernels
+//! of their own, one that waited for its peer would hold up the one that the peer waits for.
 
-use crate::backend::Hold;
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::launch::{Launch, Pending};
 use crate::member::Member;
+use crate::region::Region;
 use crate::staged::{self, Bytes};
 use bytemuck::Pod;
 use outrigger_kernels::collectives::{Collective, ElementType, Link, Message, What, exchange};
@@ -69,35 +69,30 @@ pub(crate) struct Batch {
     launch: Launch,
     /// For each peer, what it receives and what it sends, in order.
     queues: BTreeMap<(Rank, bool), Vec<Message>>,
-    holds: Vec<Hold>,
+    regions: Vec<Arc<Region>>,
     used: Spans,
     written: Spans,
 }
 
 impl Batch {
     pub fn new(member: &Arc<Member>) -> Self {
-        let (queues, holds, used, written) = Default::default();
-        Self { launch: Launch::new(member), queues, holds, used, written }
+        let (queues, regions, used, written) = Default::default();
+        Self { launch: Launch::new(member), queues, regions, used, written }
     }
 
     pub fn add(&mut self, Letter { member, call, peer, message, bytes }: Letter) -> Result<Launch> {
         let sends = call == Collective::Send;
         if if sends { &self.written } else { &self.used }.last_overlap(&bytes.span).is_some() {
-            let problem = "a group's sends and receives run together, so a receive's buffer must overlap no other's";
+            let problem = "sends and receives in a row run together, so a receive's buffer must overlap no other's";
             return Err(staged::invalid(&member, call, problem.into()));
         }
         if !sends {
             self.written.insert(bytes.span.clone());
         }
         self.used.insert(bytes.span);
-        self.holds.extend(bytes.region.map(|region| region as Hold));
+        self.regions.extend(bytes.region);
         self.queues.entry((peer, sends)).or_default().push(message);
         Ok(self.launch.clone())
-    }
-
-    /// Whether `later` is given any of the messages' memory, and so must not overtake them.
-    pub fn must_precede(&self, later: &Pending) -> bool {
-        later.spans().iter().any(|span| self.used.last_overlap(span).is_some())
     }
 
     pub fn cancel(self, error: &Error) {
@@ -107,7 +102,7 @@ impl Batch {
     /// The one call that moves all the messages.
     pub fn fuse(self) -> Result<Pending> {
         match self.prepare(self.launch.member()) {
-            Ok(pending) => Ok(pending.standing_for(self.launch, self.holds)),
+            Ok(pending) => Ok(pending.standing_for(self.launch, self.regions)),
             Err(error) => {
                 self.cancel(&error);
                 Err(error)
@@ -141,16 +136,22 @@ impl Batch {
 
     /// A message to this rank itself could be met by no later call.
     fn check_own_messages(&self, member: &Member) -> Result<()> {
-        let count =
-            |sends| self.queues.get(&(member.seat.placement.rank, sends)).map_or(0, Vec::len);
-        let (sends, receives) = (count(true), count(false));
-        if sends == receives {
+        let own = |sends| {
+            self.queues.get(&(member.seat.placement.rank, sends)).map_or(&[][..], Vec::as_slice)
+        };
+        let (sent, received) = (own(true), own(false));
+        let (sends, receives) = (sent.len(), received.len());
+        let differs = |(a, b): (&Message, &Message)| (a.what, a.count) != (b.what, b.count);
+        let problem = if sends != receives {
+            format!(
+                "{sends} send(s) to itself and {receives} receive(s) from itself; those must pair up in one group, with no other call between them"
+            )
+        } else if let Some(index) = sent.iter().zip(received).position(differs) {
+            format!("its message {index} to itself is received with another type or count")
+        } else {
             return Ok(());
-        }
+        };
         let call = if sends > receives { Collective::Send } else { Collective::Receive };
-        let problem = format!(
-            "{sends} send(s) to itself and {receives} receive(s) from itself; those must pair up in one group"
-        );
         Err(staged::invalid(member, call, problem))
     }
 }

@@ -66,13 +66,8 @@ pub(crate) struct Bytes {
 }
 
 impl Bytes {
-    pub fn of<T: Pod>(member: &Member, buffer: &Buffer<T>) -> Result<Self> {
-        if !buffer.owner.0.device.is(&member.device) {
-            let rank = member.seat.handle.rank;
-            return Err(Error::Invalid(format!(
-                "rank {rank} was given a buffer of another device"
-            )));
-        }
+    pub fn of<T: Pod>(member: &Arc<Member>, buffer: &Buffer<T>) -> Result<Self> {
+        buffer.lend_to(member)?;
         Ok(Self { region: Some(buffer.region.clone()), span: buffer.span() })
     }
 }
@@ -83,7 +78,6 @@ impl Argument<device::Memory<u8>> for Bytes {
         passing.in_host_memory |=
             self.region.as_ref().is_some_and(|region| region.location == Location::Host);
         passing.holds.extend(self.region.map(|region| region as Hold));
-        passing.spans.push(start..end);
         // SAFETY: the launch holds the region that the span is in.
         Ok(unsafe { internal::memory(start, (end - start) as usize) })
     }

@@ -4,7 +4,7 @@ use crate::backend::Device;
 use crate::error::Result;
 use crate::region::{Location, Region};
 use crate::registry::{Registration, Registry};
-use outrigger_kernels::collectives::{Geometry, Stall};
+use outrigger_kernels::collectives::{Collective, Geometry, Stall};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -71,6 +71,12 @@ impl Staging {
         }
         .ok()?;
         let (call, peer) = stall.parts()?;
-        Some(format!("this rank's {call} was waiting for rank {peer}"))
+        let hint = match call {
+            Collective::Send | Collective::Receive => {
+                "; sends and receives that wait for each other must be in one group, with no other call between them"
+            }
+            _ => "",
+        };
+        Some(format!("this rank's {call} was waiting for rank {peer}{hint}"))
     }
 }

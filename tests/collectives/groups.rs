@@ -2,7 +2,7 @@
 
 use crate::data::{Fenced, assert_says, refusal};
 use outrigger::{Communicator, Grid, Launch, Rank, Reduction, Result};
-use outrigger::{group, group_end, group_start};
+use outrigger::{group, group_end, group_start, try_group};
 use outrigger_tests::collectives::{stir, stirred};
 use outrigger_tests::harness::{Setup, Test};
 use outrigger_tests::{cuda, test};
@@ -15,11 +15,15 @@ pub fn tests() -> Vec<Test> {
         test!(a_group_belongs_to_its_thread),
         test!(an_error_while_recording_sticks_and_cancels_all),
         test!(a_panic_cancels_the_group_and_closes_it),
+        test!(a_closure_cannot_leave_its_group_unbalanced),
+        test!(a_closures_own_error_cancels_the_group),
+        test!(a_buffer_waits_for_every_communicator_that_was_given_it),
         test!(a_failure_at_the_end_launches_nothing),
         test!(a_fault_before_the_end_launches_nothing),
     ];
     let others = [
         test!(a_group_launches_128_communicators).only(|setup| setup.name == "cpu"),
+        test!(movers_count_against_the_cpus_threads).only(|setup| setup.name == "cpu"),
         test!(the_end_leaves_the_current_context_as_it_was).only(|setup| setup.name == "cuda"),
     ];
     plain.into_iter().map(|test| test.only(Setup::is_plain)).chain(others).collect()
@@ -121,6 +125,63 @@ fn a_panic_cancels_the_group_and_closes_it(setup: &Setup) -> Result<()> {
     pair.assert_cancelled(&launches, "cancelled by a panic")
 }
 
+fn a_closure_cannot_leave_its_group_unbalanced(setup: &Setup) -> Result<()> {
+    let start = || {
+        group_start();
+        Ok(())
+    };
+    let start_and_panic = || {
+        group_start();
+        panic::resume_unwind(Box::new(()))
+    };
+    let slips: [(fn() -> Result<()>, _); 3] = [
+        (start, "has no group_end"),
+        (start_and_panic, "cancelled by a panic"),
+        (|| group_end().or(Ok(())), "without a group_start"),
+    ];
+    for (slip, words) in slips {
+        let (pair, mut launches) = (Pair::new(setup)?, Vec::new());
+        let record = || pair.record().map(|recorded| launches = recorded).and_then(|()| slip());
+        if let Ok(ended) = panic::catch_unwind(AssertUnwindSafe(|| group(record))) {
+            assert_says(&refusal(ended), words);
+        }
+        pair.assert_cancelled(&launches, words)?;
+    }
+    Ok(())
+}
+
+fn a_closures_own_error_cancels_the_group(setup: &Setup) -> Result<()> {
+    type Own = Box<dyn std::error::Error>;
+    let (pair, mut launches) = (Pair::new(setup)?, Vec::new());
+    let ended = try_group(|| -> Result<(), Own> {
+        launches = pair.record()?;
+        Err("mine".into())
+    });
+    assert_eq!(ended.unwrap_err().to_string(), "mine");
+    pair.assert_cancelled(&launches, "cancelled by an error")?;
+    let unmet = try_group(|| Ok::<_, Own>(pair.comms[0].send(&pair.values[0], Rank(0))?));
+    assert_says(&unmet.unwrap_err().to_string(), "must pair up");
+    Ok(())
+}
+
+fn a_buffer_waits_for_every_communicator_that_was_given_it(setup: &Setup) -> Result<()> {
+    let (owner, mut others) = (setup.builder().local(1)?.remove(0), setup.builder().local(2)?);
+    let values = [owner.buffer::<u64>(1 << 16)?, owner.buffer(1 << 16)?];
+    values.iter().try_for_each(|values| values.write(0, &[1; 1 << 16]))?;
+    group(|| {
+        let mut ranks = others.iter().zip(&values);
+        ranks.try_for_each(|(comm, values)| {
+            comm.all_reduce(values, values, Reduction::Sum).map(drop)
+        })
+    })?;
+    assert!(values[0].to_vec()?.iter().all(|&sum| sum == 2));
+    // What a faulted communicator left there is doubtful, until that one has been dropped.
+    others[0].abort();
+    assert_says(&refusal(values[0].slice(..1)?.to_vec()), "aborted");
+    others.clear();
+    values[0].write(0, &[3])
+}
+
 fn a_failure_at_the_end_launches_nothing(setup: &Setup) -> Result<()> {
     let unmet_send = |pair: &Pair| pair.comms[1].send(&pair.values[1].slice(..0)?, Rank(1));
     let too_large = |pair: &Pair| {
@@ -146,6 +207,13 @@ fn a_fault_before_the_end_launches_nothing(setup: &Setup) -> Result<()> {
     doomed.abort();
     assert_says(&refusal(group_end()), "aborted");
     pair.assert_cancelled(&launches, "aborted")
+}
+
+fn movers_count_against_the_cpus_threads(setup: &Setup) -> Result<()> {
+    let comms = setup.builder().mover_blocks(32).local(10)?;
+    let error = refusal(group(|| comms.iter().try_for_each(|comm| comm.barrier().map(drop))));
+    assert_says(&error, "the grids and movers of 10 rank(s) need 31360 threads");
+    Ok(())
 }
 
 fn a_group_launches_128_communicators(setup: &Setup) -> Result<()> {

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         test!(one_thread_joins_every_rank),
         test!(a_rank_that_never_comes_fails_the_group),
         test!(a_join_that_fails_releases_the_others),
+        test!(waiting_for_a_join_inside_its_group_cancels_the_group),
         test!(a_failed_launch_cancels_the_joins),
         test!(a_group_holds_1024_joins_and_communicators),
     ];
@@ -93,6 +94,16 @@ fn a_failed_group_leaves_no_thread(setup: &Setup) -> Result<()> {
         std::thread::sleep(Duration::from_millis(10));
     }
     assert_eq!(threads(), before);
+    Ok(())
+}
+
+fn waiting_for_a_join_inside_its_group_cancels_the_group(setup: &Setup) -> Result<()> {
+    let (id, builder) = (new_id()?, setup.builder());
+    group_start();
+    let [early, other] = [builder.join(&id, Rank(0), 2)?, builder.join(&id, Rank(1), 2)?];
+    let error = refusal(early.wait());
+    assert_eq!(refusal(group_end()), error);
+    assert_all_failed([other], &error);
     Ok(())
 }
 

@@ -10,7 +10,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_ring_passes_messages_of_every_size),
         test!(every_pair_exchanges_several_in_any_order).across_processes().only(in_few_processes),
         test!(a_group_is_not_held_up_by_its_slowest_peer),
-        test!(messages_and_collectives_share_a_group_in_any_order),
+        test!(a_pipeline_and_a_collective_share_a_group),
         test!(a_later_call_sees_what_was_received),
         test!(other_ranks_need_take_no_part).across_processes().only(in_few_processes),
         test!(more_distinct_groups_than_tables_are_kept).only(Setup::is_plain),
@@ -83,11 +83,11 @@ fn a_group_is_not_held_up_by_its_slowest_peer(setup: &Setup) -> Result<()> {
             0 => comm.send(&values, Rank(1)).and_then(|_| comm.send(&values, Rank(2))),
             1 => comm
                 .receive(&values, Rank(2))
-                .and_then(|_| fence(comm, &values))
+                .and_then(|_| fence(comm))
                 .and_then(|_| comm.receive(&values, Rank(0))),
             _ => comm
                 .receive(&values, Rank(0))
-                .and_then(|_| fence(comm, &values))
+                .and_then(|_| fence(comm))
                 .and_then(|_| comm.send(&values, Rank(1))),
         }?;
         Ok((values, wanted.clone()))
@@ -95,28 +95,31 @@ fn a_group_is_not_held_up_by_its_slowest_peer(setup: &Setup) -> Result<()> {
     check(outputs)
 }
 
-/// A call that is given `values`, and so ends the batch of messages that uses them.
-fn fence(comm: &Communicator, values: &outrigger::Buffer<u8>) -> Result<outrigger::Launch> {
+/// A call that does nothing but part the messages before it from those after.
+fn fence(comm: &Communicator) -> Result<outrigger::Launch> {
+    let values = &comm.buffer::<u8>(1)?;
     comm.launch(outrigger_tests::collectives::touch, outrigger::Grid::new(1, 1), (values,))
 }
 
-fn messages_and_collectives_share_a_group_in_any_order(setup: &Setup) -> Result<()> {
+/// A value goes up the ranks and back, with a sum between. No two ranks make the same calls, and
+/// only some give the sum memory that their messages use.
+fn a_pipeline_and_a_collective_share_a_group(setup: &Setup) -> Result<()> {
     let comms = setup.job(3)?;
     let outputs = on_all(&comms, |comm| {
         let ((previous, next), rank) = (neighbours(comm), comm.rank().0);
-        let values = Fenced::new(setup, comm, &[rank, 9, rank + 1])?;
-        let (sent, received, summed) =
-            (values.slice(..1)?, values.slice(1..2)?, values.slice(2..)?);
-        for turn in rank..rank + 3 {
-            match turn % 3 {
-                0 => comm.send(&sent, next),
-                1 => comm.all_reduce(&summed, &summed, Reduction::Sum),
-                _ => comm.receive(&received, previous),
-            }?;
-        }
-        Ok((values, [rank, previous.0, 6]))
+        let values = Fenced::new(setup, comm, &[rank + 5, 1, 0])?;
+        let (passed, other, sum) = (values.slice(..1)?, values.slice(1..2)?, values.slice(2..)?);
+        let relay = |buffer, from: Option<Rank>, to: Option<Rank>| {
+            from.map(|from| comm.receive(buffer, from)).transpose()?;
+            fence(comm)?;
+            to.map(|to| comm.send(buffer, to)).transpose()
+        };
+        let (below, above) = ((rank > 0).then_some(previous), (rank < 2).then_some(next));
+        relay(&passed, below, above)?;
+        comm.all_reduce(if rank == 2 { &passed } else { &other }, &sum, Reduction::Sum)?;
+        relay(&sum, above, below).map(|_| values)
     })?;
-    outputs.iter().try_for_each(|(values, wanted)| values.assert_holds(wanted))
+    outputs.iter().try_for_each(|values| values.assert_holds(&[5, 1, 7]))
 }
 
 fn a_later_call_sees_what_was_received(setup: &Setup) -> Result<()> {

@@ -87,9 +87,7 @@ fn a_receive_disagrees_with_its_send(setup: &Setup) -> Result<()> {
     fn pass<T: Element>(comm: &Communicator, len: usize) -> Result<Launch> {
         let (sent, received) = (comm.buffer::<f32>(4)?, comm.buffer::<T>(len)?);
         comm.send(&sent, Rank((comm.rank().0 + 1) % 3))?;
-        comm.receive(&received, Rank((comm.rank().0 + 2) % 3))?;
-        // Puts the messages before the barrier, which then holds every rank until the fault.
-        comm.all_reduce(&sent, &sent, Sum)
+        comm.receive(&received, Rank((comm.rank().0 + 2) % 3))
     }
     disagree(
         setup,
@@ -113,7 +111,7 @@ fn a_timeout_names_the_rank_that_did_not_come(setup: &Setup) -> Result<()> {
     assert_says(&refusal(launch.wait()), "all_reduce was waiting for rank 1");
     let comms = job()?;
     let launch = comms[0].receive(&comms[0].buffer::<u8>(4)?, Rank(2))?;
-    assert_says(&refusal(launch.wait()), "receive was waiting for rank 2");
+    assert_says(&refusal(launch.wait()), "receive was waiting for rank 2; sends and receives that");
     Ok(())
 }
 
@@ -124,6 +122,7 @@ fn bad_arguments_are_refused_and_harm_nothing(setup: &Setup) -> Result<()> {
         all.slice(start..start + len).expect("in range")
     };
     let shift = || comm.send(&at(0, 4), Rank(0)).and_then(|_| comm.receive(&at(3, 4), Rank(0)));
+    let longer = || comm.send(&at(0, 4), Rank(1)).and_then(|_| comm.receive(&at(4, 5), Rank(1)));
     let uneven = |sent: &[usize], to| comm.all_to_all_uneven(&at(0, 4), sent, &at(to, 4), &[2, 2]);
     for (result, words) in [
         (
@@ -139,7 +138,9 @@ fn bad_arguments_are_refused_and_harm_nothing(setup: &Setup) -> Result<()> {
         (uneven(&[4], 4), "the input has 1 counts for 2 ranks"),
         (uneven(&[usize::MAX, 2], 4), "come to 18446744073709551617 elements, and it has 4"),
         (uneven(&[1, 3], 0), "the buffers overlap"),
+        (uneven(&[1, 3], 4), "it sends itself 3 elements, and receives 2"),
         (comm.send(&all, Rank(7)), "the peer is 7"),
+        (outrigger::group(longer), "message 0 to itself is received with another type or count"),
         (comm.send(&all, Rank(1)), "must pair up in one group"),
         (outrigger::group(shift), "a receive's buffer must overlap no other's"),
     ] {

@@ -111,9 +111,9 @@ impl Communicator {
     /// Sends `input` to `peer`, which may be this rank, and ends once the peer has received it.
     /// Messages between two ranks arrive in the order they were sent.
     ///
-    /// A rank's sends and receives in one [`group`](crate::group()) run together, in whatever
-    /// order they were written, so group those that wait for each other. They run after the group's
-    /// other calls, except those that come later and are given the same memory.
+    /// The sends and receives that a rank makes in a row in one [`group`](crate::group()) run
+    /// together, so group those that wait for each other. Any other call on the rank runs after
+    /// the messages before it have ended.
     pub fn send<T: Element>(&self, input: &Buffer<T>, peer: Rank) -> Result<Launch> {
         group::post(Letter::new(&self.member, Collective::Send, T::__TYPE, input, peer))
     }

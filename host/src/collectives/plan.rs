@@ -111,6 +111,14 @@ impl<T: Pod> Call<'_, T> {
                 "the buffers overlap, which they may only with one start and equal counts";
             return Err(self.invalid(problem.into()));
         }
+        let rank = self.member.seat.placement.rank.index();
+        if let (sends, receives) = (sent[rank], received[rank])
+            && sends != receives
+        {
+            return Err(
+                self.invalid(format!("it sends itself {sends} elements, and receives {receives}"))
+            );
+        }
         let pairs = sent_parts.into_iter().zip(received_parts);
         let parts: Vec<_> = pairs.map(|(sent, received)| Parts { sent, received }).collect();
         let table = staged::table(self.member, bytemuck::cast_slice(&parts).to_vec())?;
