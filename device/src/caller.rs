@@ -13,7 +13,8 @@ mod sealed {
 /// A [`Thread`], a [`Warp`] or a [`Block`].
 ///
 /// Every thread of the group makes the call, with the same arguments, and gets the same result.
-/// The call covers the writes that any of them made before it.
+/// The call covers the writes that any of them made before it. If one has exited, the call may
+/// be done only in part; the CPU back end panics.
 pub trait Caller: Copy + sealed::Sealed {
     /// This thread's index in the group.
     fn index(self) -> usize;
@@ -90,7 +91,7 @@ impl Warp {
         arch::warp_sum(self.mask(), value)
     }
 
-    /// The value, of up to 8 bytes, that lane `from` passed.
+    /// The value, of up to 8 bytes, that lane `from` passed; unspecified if there is no such lane.
     #[inline(always)]
     pub fn shuffle<T: Pod>(self, value: T, from: usize) -> T {
         let (bits, from) = (crate::memory::to_word(value), from as u32 % 32);

@@ -197,6 +197,7 @@ impl Watch {
             return work();
         }
         caller.sync();
+        arch::muster(caller.size(), || self.check_host().is_err());
         if caller.any(work().is_err()) { self.check() } else { Ok(()) }
     }
 

@@ -149,7 +149,8 @@ impl<'a> Block<'a> {
         let barrier = &mut self.barriers[id];
         if barrier.waiting.len() >= barrier.threads.unwrap_or(self.alive) as usize {
             let Barrier { waiting, vote, .. } = std::mem::take(barrier);
-            waiting.into_iter().for_each(|thread| self.wake(thread, vote.into()));
+            let answer = (waiting.len() as u64) << 1 | u64::from(vote);
+            waiting.into_iter().for_each(|thread| self.wake(thread, answer));
         }
     }
 

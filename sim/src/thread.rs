@@ -94,11 +94,21 @@ pub fn warp_sum(mask: u32, value: u32) -> u32 {
 /// Waits at barrier `id` (0 to 15) for `threads` threads, or for all of the block's that have not
 /// exited. Returns whether any of them voted true.
 pub fn barrier(id: u32, threads: Option<u32>, vote: bool) -> bool {
+    meet(id, threads, vote).0
+}
+
+/// Waits at barrier 0 for the block's threads that have not exited, and returns how many they are.
+pub fn headcount() -> u32 {
+    meet(0, None, false).1
+}
+
+fn meet(id: u32, threads: Option<u32>, vote: bool) -> (bool, u32) {
     with_current(|context| {
         context.pause(Pause::Barrier { id: id as usize, threads, vote });
-        context.answer.get()[0] != 0
+        let answer = context.answer.get()[0];
+        (answer & 1 != 0, (answer >> 1) as u32)
     })
-    .unwrap_or(vote)
+    .unwrap_or((vote, 1))
 }
 
 /// The block's shared array named by `key`, which is not 0. It starts as garbage, as on a GPU.

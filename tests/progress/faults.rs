@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_fault_is_kept_and_spares_other_communicators).only(Setup::is_plain),
         test!(racing_aborts_agree_on_one_fault).only(is_plain_cpu),
         test!(a_split_barrier_is_a_fault_on_the_cpu).only(is_plain_cpu),
+        test!(a_call_by_a_group_with_exited_threads_is_a_fault_on_the_cpu).only(is_plain_cpu),
     ]
 }
 
@@ -147,4 +148,15 @@ fn a_split_barrier_is_a_fault_on_the_cpu(setup: &Setup) -> Result<()> {
     assert_eq!(report.fault().cause(), Cause::Deadlock);
     assert_says(&report, "the threads of block 0 wait for each other");
     Relay::once(setup, &setup.job(2)?)
+}
+
+/// A GPU would skip the wait, which is the first thread's to make.
+fn a_call_by_a_group_with_exited_threads_is_a_fault_on_the_cpu(setup: &Setup) -> Result<()> {
+    for by_warp in [0u32, 1] {
+        let comm = &setup.job(1)?[0];
+        let report = report_of(comm.launch(waits::deserted, Grid::new(1, 40), (by_warp,))?.wait());
+        assert_eq!(report.fault().cause(), Cause::Panic);
+        assert_says(&report, "needs all of its threads");
+    }
+    Ok(())
 }

@@ -235,6 +235,20 @@ pub fn sync_block() {
 }
 
 #[inline]
+pub fn muster(group: usize, has_faulted: impl FnOnce() -> bool) {
+    let present = if group > 32 {
+        sim::headcount()
+    } else {
+        ballot(u32::MAX >> (32 - group), true).count_ones()
+    };
+    // After a fault, threads leave at different points.
+    assert!(
+        present as usize == group || has_faulted(),
+        "a call by a Warp or a Block needs all of its threads, and some have exited"
+    );
+}
+
+#[inline]
 pub fn any_in_block(vote: bool) -> bool {
     sim::barrier(0, None, vote)
 }

@@ -325,6 +325,10 @@ pub fn sync_block() {
     unsafe { asm!("barrier.sync 0;", options(nostack)) }
 }
 
+/// On the CPU, panics if one of the `group` threads of this warp or block has exited.
+#[inline(always)]
+pub fn muster(_group: usize, _has_faulted: impl FnOnce() -> bool) {}
+
 /// [`sync_block`], which also says whether any thread voted true.
 #[inline(always)]
 pub fn any_in_block(vote: bool) -> bool {

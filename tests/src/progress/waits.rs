@@ -2,8 +2,8 @@
 
 use outrigger_device::internal::{arch, handle_of, post_unchecked, push_unchecked};
 use outrigger_device::{
-    Comm, Counter, Fault, Fifo, Gfd, Limit, Memory, ProxyTrigger, Rank, Scope, Signal, Window,
-    grid, kernel,
+    Block, Comm, Counter, Fault, Fifo, Gfd, Limit, Memory, ProxyTrigger, Rank, Scope, Signal, Warp,
+    Window, grid, kernel,
 };
 
 pub mod wait {
@@ -168,4 +168,14 @@ pub fn hasty_flush(comm: Comm, from: Window<u8>, to: Window<u8>) -> Result<(), F
 pub fn split_barrier(_: Comm) {
     use outrigger_device::{Block, Caller, Warp};
     if grid::lane() < 16 { Block.sync() } else { Warp.sync() }
+}
+
+/// Thread 0 exits, and its block or its warp then waits for a signal that nobody sends.
+#[kernel]
+pub fn deserted(comm: Comm, by_warp: u32) -> Result<(), Fault> {
+    match (grid::thread(), by_warp) {
+        (0, _) | (32.., 1) => Ok(()),
+        (_, 0) => comm.gin(0).by(Block).wait_signal(Signal(0), 1),
+        _ => comm.gin(0).by(Warp).wait_signal(Signal(0), 1),
+    }
 }
