@@ -143,6 +143,9 @@ impl Proxy {
         }
         let was_deferring = self.router.local.horizon().is_none();
         let busy = self.router.finish_step(&self.windows)?;
+        if self.router.remote.is_some() {
+            self.windows.retire_revived(self.position());
+        }
         if was_deferring {
             // Adds that have just been let out may name windows that were retired before.
             self.windows.postpone(self.position());

@@ -2,8 +2,9 @@
 
 use crate::layout::WINDOW_SLOTS;
 use crate::region::{Location, Region};
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// The serial number of a rank's control block.
 pub(crate) const CONTROL_SERIAL: u32 = 0;
@@ -53,6 +54,10 @@ pub(crate) struct Windows {
     slots: Box<[Window; WINDOW_SLOTS]>,
     /// What peers may name, which lasts until all of them have let go.
     published: HashMap<u32, Arc<Region>>,
+    /// Those that all have let go of, but whose memory a buffer here may still show.
+    unpublished: HashMap<u32, Weak<Region>>,
+    /// Those of them that this step has written to.
+    revived: RefCell<Vec<Arc<Region>>>,
     /// The highest serial number ever published.
     newest: u32,
     /// Memory that commands before a position may still touch.
@@ -64,6 +69,8 @@ impl Windows {
         Self {
             slots: Box::new(std::array::from_fn(|_| Window::default())),
             published: HashMap::new(),
+            unpublished: HashMap::new(),
+            revived: RefCell::default(),
             newest: CONTROL_SERIAL,
             retired: VecDeque::new(),
         }
@@ -93,7 +100,27 @@ impl Windows {
 
     /// `position` is the mover's next, here and below.
     pub fn unpublish(&mut self, serial: u32, position: u64) {
-        self.retired.extend(self.published.remove(&serial).map(|region| (position, vec![region])));
+        let Some(region) = self.published.remove(&serial) else { return };
+        if self.unpublished.len() == self.unpublished.capacity() {
+            self.unpublished.retain(|_, region| region.strong_count() > 0);
+        }
+        self.unpublished.insert(serial, Arc::downgrade(&region));
+        self.retired.push_back((position, vec![region]));
+    }
+
+    /// An unpublished window's memory, if anything still holds it. It then lasts until
+    /// [`Self::retire_revived`].
+    #[cold]
+    pub fn revive(&self, serial: u32) -> Option<Extent> {
+        let region = self.unpublished.get(&serial)?.upgrade()?;
+        Some(Extent::of(self.revived.borrow_mut().push_mut(region)))
+    }
+
+    #[inline]
+    pub fn retire_revived(&mut self, position: u64) {
+        if !self.revived.get_mut().is_empty() {
+            self.retired.push_back((position, self.revived.take()));
+        }
     }
 
     pub fn fill(

@@ -33,7 +33,18 @@ impl<'a> Targets<'a> {
     /// Where the `bytes` at `at` are.
     #[inline]
     pub fn find(&mut self, operation: Operation, at: Address, bytes: u64) -> Result<Near, Trouble> {
-        let cause = match self.extent(at.window).filter(|_| at.window != CONTROL_SERIAL) {
+        let extent = self.extent(at.window).filter(|_| at.window != CONTROL_SERIAL);
+        Self::place(extent, operation, at, bytes)
+    }
+
+    #[inline]
+    fn place(
+        extent: Option<Extent>,
+        operation: Operation,
+        at: Address,
+        bytes: u64,
+    ) -> Result<Near, Trouble> {
+        let cause = match extent {
             None => Cause::BadWindow,
             Some(extent) if !extent.holds(at.offset, bytes) => Cause::OutOfRange,
             Some(Extent { address, location, .. }) => {
@@ -48,7 +59,7 @@ impl<'a> Targets<'a> {
     }
 
     /// [`Self::find`] for a write. A sender may drop a window as soon as its launch ends, so a write
-    /// can arrive after every rank has let go. Nobody could see it, and the answer is `None`.
+    /// can arrive after every rank has let go. The answer is `None` if nobody could see it.
     #[inline]
     pub fn find_writable(
         &mut self,
@@ -57,7 +68,10 @@ impl<'a> Targets<'a> {
         bytes: u64,
     ) -> Result<Option<Near>, Trouble> {
         match self.find(operation, at, bytes) {
-            Err(_) if self.windows.was_unpublished(at.window) => Ok(None),
+            Err(_) if self.windows.was_unpublished(at.window) => {
+                let extent = self.windows.revive(at.window);
+                extent.map(|_| Self::place(extent, operation, at, bytes)).transpose()
+            }
             found => found.map(Some),
         }
     }

@@ -62,13 +62,19 @@ fn the_target_checks_every_request_again() {
 }
 
 #[test]
-fn a_write_to_a_window_that_all_have_dropped_completes_and_changes_nothing() {
+fn a_write_to_a_window_that_all_have_dropped_lands_if_its_memory_is_still_held() {
+    const FREED: u32 = ON_HOST + 1;
     let (mut nodes, _) = network::job(2, BYTES, None);
-    nodes[1].windows.unpublish(ON_HOST, 0);
-    nodes[0]
-        .post_on(0, signalled(1, Transfer::Store { to: far(ON_HOST, 0), value: 1, bytes: 8 }, 0));
+    let memory = crate::backend::Device::Cpu.allocate(8, crate::Location::Host).unwrap();
+    nodes[1].windows.publish(FREED, memory.into());
+    [ON_HOST, FREED].into_iter().for_each(|serial| nodes[1].windows.unpublish(serial, 0));
+    nodes[1].windows.release(0);
+    for (serial, value) in [(ON_HOST, 7), (FREED, 8)] {
+        let store = Transfer::Store { to: far(serial, 0), value, bytes: 8 };
+        nodes[0].post_on(0, signalled(1, store, 0));
+    }
     finish(&mut nodes);
-    assert_eq!((nodes[1].word(ON_HOST, 0), nodes[1].word(CONTROL_SERIAL, 0)), (0, 1));
+    assert_eq!((nodes[1].word(ON_HOST, 0), nodes[1].word(CONTROL_SERIAL, 0)), (7, 2));
 }
 
 #[test]
