@@ -74,9 +74,9 @@ impl<T: Pod> Argument<device::Window<T>> for &Window<T> {
             Arc::ptr_eq(&self.registration.registry, &passing.member.registry),
             "a window of another rank or communicator",
         )?;
+        self.lend_to(passing.member)?;
         passing.holds.push(self.registration.clone());
         passing.windows.push(self.registration.clone());
-        passing.in_host_memory |= self.location() == Location::Host;
         // SAFETY: the launch holds the registration, and with it every part that is mapped.
         Ok(unsafe {
             internal::window(internal::memory(self.address, self.len()), self.registration.handle)

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::member::Member;
+use crate::recorded;
 use crate::region::{Location, Region};
 use bytemuck::Pod;
 use parking_lot::Mutex;
@@ -64,6 +65,7 @@ impl<T: Pod> Buffer<T> {
 
     /// Notes that launches of `member` use it.
     pub(crate) fn lend_to(&self, member: &Arc<Member>) -> Result<()> {
+        recorded::add(self.span());
         if Arc::ptr_eq(member, &self.owner.0) {
             return Ok(());
         }
@@ -79,10 +81,18 @@ impl<T: Pod> Buffer<T> {
         Ok(())
     }
 
-    fn await_launches(&self) -> Result<()> {
-        let borrowers: Vec<_> = self.borrowers.lock().iter().filter_map(Weak::upgrade).collect();
-        borrowers.iter().filter(|it| !it.is_closed()).try_for_each(|it| it.synchronize())?;
-        self.owner.0.synchronize()
+    fn await_launches(&self, offset: usize, len: usize) -> Result<()> {
+        let start = self.address_of(offset, len)?;
+        if recorded::overlaps(&(start..start + (len * size_of::<T>()) as u64)) {
+            return Err(Error::Invalid(
+                "a call in the open group has these elements, and runs only at the group's end; read or write them after that".into(),
+            ));
+        }
+        let mut users: Vec<_> = self.borrowers.lock().iter().filter_map(Weak::upgrade).collect();
+        users.retain(|user| !user.is_closed());
+        // A buffer can outlive a faulted communicator, and serve the one that replaces it.
+        let owner = Some(&self.owner.0).filter(|owner| users.is_empty() || !owner.is_closed());
+        users.iter().chain(owner).try_for_each(|user| user.synchronize())
     }
 
     /// The number of elements.
@@ -131,14 +141,15 @@ impl<T: Pod> Buffer<T> {
 
     /// Copies elements out, from `offset` on. First it waits for the launches of the communicator
     /// that made the buffer, and of any open one that has been given it, and fails if one has faulted.
+    /// Inside a [`group`](crate::group()), it fails if a recorded call has any of the elements.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        self.await_launches()?;
+        self.await_launches(offset, into.len())?;
         self.read_now(offset, into)
     }
 
     /// Copies elements in, from `offset` on. It waits, and fails, as [`Self::read`] does.
     pub fn write(&self, offset: usize, from: &[T]) -> Result<()> {
-        self.await_launches()?;
+        self.await_launches(offset, from.len())?;
         self.write_now(offset, from)
     }
 

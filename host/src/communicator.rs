@@ -22,7 +22,7 @@ use std::sync::Arc;
 /// One rank: its queues, its proxy thread, and a stream in which its launches run in order.
 ///
 /// Any thread may use it. Dropping it aborts the job if one of its launches is still running;
-/// [`shutdown`](Self::shutdown) waits instead.
+/// [`shutdown`](Self::shutdown) waits instead. Both let what has been posted land, or be handled.
 pub struct Communicator {
     pub(crate) member: Arc<Member>,
 }
@@ -139,6 +139,9 @@ impl Communicator {
 
     /// A raw FIFO of `slots` slots, a power of two. `handler` gets each message, in the order of
     /// their positions, on a thread of its own. If it panics, the communicator faults.
+    ///
+    /// A kernel may be waiting for the handler, so there, calls that wait for this rank's launches
+    /// fail. Use [`Buffer::read_now`] and [`Buffer::write_now`].
     pub fn fifo(
         &self,
         slots: usize,
@@ -213,8 +216,10 @@ impl Communicator {
         self.member.engine.set_stream(stream)
     }
 
-    /// Waits for all that is in its stream. Fails if the communicator has faulted.
+    /// Waits for all that is in its stream. Fails if the communicator has faulted, or has calls in
+    /// this thread's open [`group`](crate::group()).
     pub fn synchronize(&self) -> Result<()> {
+        group::check_submitted(&self.member)?;
         self.member.synchronize()
     }
 
@@ -246,6 +251,11 @@ pub fn with_proxy_stopped<T>(comm: &Communicator, work: impl FnOnce() -> T) -> T
     // Waits for the step that may be under way.
     drop(proxy.lock());
     work()
+}
+
+/// Waits for the rank's launches, and not for the handlers of what they pushed.
+pub fn await_kernels(comm: &Communicator) -> Result<()> {
+    comm.member.engine.synchronize()
 }
 
 impl Drop for Communicator {

@@ -5,6 +5,8 @@ use crate::error::{Error, Result};
 use crate::launch::{self, Launch, Pending};
 use crate::member::Member;
 use crate::messages::{Batch, Letter};
+use crate::recorded;
+use crate::registry::Registration;
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -22,6 +24,7 @@ struct Group {
     /// the launches.
     members: Vec<(Arc<Member>, Option<Batch>)>,
     launches: Vec<Pending>,
+    windows: Vec<Arc<Registration>>,
     error: Option<Error>,
 }
 
@@ -57,16 +60,22 @@ impl Group {
 
     /// Creates and launches everything, or nothing.
     fn end(self) -> Result<()> {
-        let Self { creations, members, mut launches, mut error, .. } = self;
+        let Self { creations, members, mut launches, windows, mut error, .. } = self;
         for batch in members.into_iter().filter_map(|(_, batch)| batch) {
             match &error {
                 Some(error) => batch.cancel(error),
                 None => error = batch.fuse().map(|fused| launches.push(fused)).err(),
             }
         }
-        if let Some(error) = error {
+        let registries: Vec<_> = windows.iter().map(|window| window.registry.clone()).collect();
+        let announce =
+            || registries.iter().map(|it| it.announce_waiting()).fold(Ok(()), Result::and);
+        if let Some(error) = error.or_else(|| announce().err()) {
             creations.into_iter().for_each(|creation| creation.cancel(&error));
-            launches.iter().for_each(|launch| launch.cancel(&error));
+            launches.into_iter().for_each(|launch| launch.cancel(&error));
+            // Only the windows that the user has kept are left.
+            drop(windows);
+            let _reported_at_first_use = announce();
             return Err(error);
         }
         let outcomes: Vec<_> = creations.iter().map(|creation| creation.outcome.clone()).collect();
@@ -81,6 +90,7 @@ impl Group {
 /// Starts a group on this thread. Groups nest; see [`group`].
 pub fn group_start() {
     GROUP.with_borrow_mut(|group| group.depth += 1);
+    recorded::open();
 }
 
 /// Ends this thread's innermost group. The outermost end submits what was recorded or, if any
@@ -95,7 +105,7 @@ pub fn group_end() -> Result<()> {
             Ok((group.depth == 0).then(|| std::mem::take(group)))
         })
     })?;
-    ended.map_or(Ok(()), Group::end)
+    ended.inspect(|_| recorded::close()).map_or(Ok(()), Group::end)
 }
 
 fn is_open() -> bool {
@@ -198,6 +208,28 @@ pub(crate) fn enqueue(pending: Result<Pending>) -> Result<Launch> {
         }?;
         Ok(launch)
     })
+}
+
+/// Tells the peers of a new window now, or at the open group's end.
+pub(crate) fn announce(window: &Arc<Registration>) -> Result<()> {
+    if !is_open() {
+        return window.registry.announce_waiting();
+    }
+    GROUP.with_borrow_mut(|group| group.windows.push(window.clone()));
+    Ok(())
+}
+
+/// Fails if the open group has calls of `member`, which no wait before its end could cover.
+pub(crate) fn check_submitted(member: &Arc<Member>) -> Result<()> {
+    let has_calls = |group: &RefCell<Group>| {
+        group.borrow().members.iter().any(|(known, _)| Arc::ptr_eq(known, member))
+    };
+    match GROUP.try_with(has_calls) {
+        Ok(true) => Err(Error::Invalid(
+            "the calls in a group start when the group ends; synchronize after that".into(),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Adds a send or receive to the open group, or to a group of its own.

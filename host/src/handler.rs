@@ -11,7 +11,9 @@ use outrigger_device::internal::arch::word::at_u64;
 use outrigger_shared::handle::FifoHandle;
 use outrigger_shared::state::FifoState;
 use outrigger_shared::{Cause, ProxyTrigger, field};
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -19,10 +21,28 @@ use std::time::{Duration, Instant};
 
 /// The tail has the first line of the pinned memory to itself.
 const SLOTS_OFFSET: u64 = 128;
-/// The tail is published after this many messages, or when there are no more.
-const BATCH: u32 = 512;
+/// The tail is published after at most this many messages, or when there are no more.
+const BATCH: u64 = 512;
+/// Batches grow only while they take less than this, so a slow closure's every return shows.
+const QUICK: Duration = Duration::from_millis(1);
 /// How long a drop waits for a closure that may be stuck, once the communicator has faulted.
 const GRACE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// The rank whose FIFO this thread serves, only to compare with.
+    static SERVED: Cell<*const Health> = const { Cell::new(ptr::null()) };
+}
+
+/// Fails on the thread of one of the rank's FIFOs, for which its launches may be waiting.
+pub(crate) fn check_may_wait(health: &Health) -> Result<()> {
+    if ptr::eq(SERVED.get(), health) {
+        return Err(Error::Invalid(
+            "a FIFO's handler cannot wait for its rank's launches; use read_now or write_now"
+                .into(),
+        ));
+    }
+    Ok(())
+}
 
 pub(crate) struct Handler {
     pub seat: Arc<Seat>,
@@ -39,17 +59,21 @@ fn consume(
     health: &Health,
     eager: Duration,
 ) {
-    let mut backoff = Backoff::new(eager);
+    SERVED.set(health);
+    let (mut backoff, mut batch, mut published) = (Backoff::new(eager), 1, Instant::now());
     while !health.is_over() {
         // Pairs with the release in `drop`: what was pushed before is still handled.
         let (last_round, before) = (quit.load(Ordering::Acquire), fifo.tail());
-        for _ in 0..BATCH {
+        for _ in 0..batch {
             let Some(message) = fifo.pop() else { break };
             handle(message);
         }
         if fifo.tail() != before {
             fifo.publish();
             backoff.reset();
+            let previous = std::mem::replace(&mut published, Instant::now());
+            let is_quick = published - previous < QUICK;
+            batch = if is_quick { batch.max(2 * (fifo.tail() - before)).min(BATCH) } else { 1 };
         } else if last_round {
             return;
         } else {
@@ -109,13 +133,33 @@ impl Handler {
         self.thread.iter().for_each(|thread| thread.thread().unpark());
     }
 
+    fn is_own_thread(&self) -> bool {
+        self.thread.as_ref().is_some_and(|handler| handler.thread().id() == thread::current().id())
+    }
+
+    /// Pairs with the consumer's release: what the closure did is visible afterwards.
+    fn tail(&self) -> u64 {
+        // SAFETY: `self` holds the tail.
+        unsafe { at_u64(self.handle.tail) }.load(Ordering::Acquire)
+    }
+
+    /// Waits for `is_done`, or a fault. A closure that stops returning is one.
+    fn wait(&self, eager: Duration, is_done: impl Fn() -> bool) {
+        let (mut backoff, mut last) = (Backoff::new(eager), (self.tail(), Instant::now()));
+        while !is_done() && !self.seat.health.is_over() {
+            self.nudge();
+            backoff.rest();
+            if self.tail() != last.0 {
+                last = (self.tail(), Instant::now());
+            } else if last.1.elapsed() > self.seat.settings.host_timeout() {
+                self.seat.health.fail(Cause::Timeout, "a FIFO's handler has not returned");
+            }
+        }
+    }
+
     /// Waits until all that has been pushed so far is handled, or the communicator faults.
     pub fn drain(&self, device: &Device) -> Result<()> {
-        if self
-            .thread
-            .as_ref()
-            .is_some_and(|handler| handler.thread().id() == thread::current().id())
-        {
+        if self.is_own_thread() {
             return Ok(());
         }
         let mut head = [0; 8];
@@ -123,20 +167,7 @@ impl Handler {
         unsafe {
             device.read(field!(self.handle.state, FifoState, head), Location::Gpu, &mut head)
         }?;
-        // Pairs with the consumer's release: what the closure did is visible afterwards.
-        // SAFETY: `self` holds the tail.
-        let tail = || unsafe { at_u64(self.handle.tail) }.load(Ordering::Acquire);
-        let (mut backoff, mut last) =
-            (Backoff::new(Duration::from_micros(200)), (tail(), Instant::now()));
-        while last.0 < u64::from_le_bytes(head) && !self.seat.health.is_over() {
-            self.nudge();
-            backoff.rest();
-            if tail() != last.0 {
-                last = (tail(), Instant::now());
-            } else if last.1.elapsed() > self.seat.settings.host_timeout() {
-                self.seat.health.fail(Cause::Timeout, "a FIFO's handler has not returned");
-            }
-        }
+        self.wait(Duration::from_micros(200), || self.tail() >= u64::from_le_bytes(head));
         Ok(())
     }
 }
@@ -145,16 +176,14 @@ impl Drop for Handler {
     fn drop(&mut self) {
         self.quit.store(true, Ordering::Release);
         self.nudge();
-        let Some(handler) =
-            self.thread.take().filter(|handler| handler.thread().id() != thread::current().id())
-        else {
+        if self.is_own_thread() {
             return;
-        };
+        }
+        self.wait(Duration::ZERO, || self.thread.as_ref().is_none_or(JoinHandle::is_finished));
+        let Some(handler) = self.thread.take() else { return };
         let (start, mut backoff) = (Instant::now(), Backoff::new(Duration::ZERO));
         while !handler.is_finished() {
-            if start.elapsed()
-                > if self.seat.health.is_over() { GRACE } else { self.seat.settings.host_timeout() }
-            {
+            if start.elapsed() > GRACE {
                 return tracing::warn!(
                     "a FIFO's handler has not returned; its thread is left running"
                 );

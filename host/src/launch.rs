@@ -214,7 +214,8 @@ pub(crate) fn submit(pending: Vec<Pending>) -> Result<()> {
         Vec::with_capacity(count),
         Vec::with_capacity(count),
     );
-    for Pending { member, call, ticket, .. } in pending {
+    for Pending { member, mut call, ticket, windows } in pending {
+        call.in_host_memory |= windows.iter().any(|window| window.reaches_host_memory());
         let index =
             members.iter().position(|known| Arc::ptr_eq(known, &member)).unwrap_or_else(|| {
                 works.push(Work { engine: member.engine.clone(), calls: Vec::with_capacity(1) });

@@ -58,6 +58,7 @@ mod member;
 mod messages;
 mod mock;
 mod proxy;
+mod recorded;
 mod region;
 mod registry;
 mod report;
@@ -65,6 +66,7 @@ mod ring;
 mod seat;
 mod segment;
 mod settings;
+mod spans;
 mod staged;
 mod staging;
 mod transport;
@@ -94,7 +96,7 @@ pub use window::Window;
 /// For Outrigger's command line, which is released together with this crate.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::communicator::with_proxy_stopped;
+    pub use crate::communicator::{await_kernels, with_proxy_stopped};
     #[cfg(fuzzing)]
     pub use crate::job::fuzz::decode_anything as fuzz_job;
     pub use crate::joining::launched_ranks;

@@ -4,7 +4,7 @@ use crate::backend::{Device, Engine};
 use crate::backoff::Backoff;
 use crate::directory::{Directory, Peers};
 use crate::error::{Error, Result};
-use crate::handler::Handler;
+use crate::handler::{self, Handler};
 use crate::health::{Health, Verdict};
 use crate::helper;
 use crate::layout::Layout;
@@ -294,19 +294,25 @@ impl Member {
 
     /// Waits for the launch numbered `ticket`, and for the handlers of what it pushed.
     pub fn wait(&self, ticket: u64) -> Result<()> {
+        handler::check_may_wait(&self.seat.health)?;
         self.engine.wait(ticket);
         self.after_launches()
     }
 
     /// Waits for all that is in the rank's stream.
     pub fn synchronize(&self) -> Result<()> {
+        handler::check_may_wait(&self.seat.health)?;
         self.engine.synchronize()?;
         self.after_launches()
     }
 
-    fn after_launches(&self) -> Result<()> {
+    fn drain_fifos(&self) -> Result<()> {
         let fifos: Vec<_> = self.fifos.lock().iter().filter_map(Weak::upgrade).collect();
-        fifos.iter().try_for_each(|fifo| fifo.drain(&self.device))?;
+        fifos.iter().try_for_each(|fifo| fifo.drain(&self.device))
+    }
+
+    fn after_launches(&self) -> Result<()> {
+        self.drain_fifos()?;
         self.tidy();
         self.check()
     }
@@ -356,7 +362,8 @@ impl Member {
             // Its peers may be waiting for a launch that will now never come.
             health.fail(Cause::Aborted, "the thread that held the communicator panicked");
         }
-        if let Err(error) = self.engine.finish_launches().and_then(|()| self.await_landing()) {
+        let ended = self.engine.finish_launches().and_then(|()| self.drain_fifos());
+        if let Err(error) = ended.and_then(|()| self.await_landing()) {
             tracing::debug!(%error, "the communicator closes after an error");
         }
         health.close();

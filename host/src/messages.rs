@@ -6,12 +6,12 @@ use crate::error::{Error, Result};
 use crate::launch::{Launch, Pending};
 use crate::member::Member;
 use crate::region::Region;
+use crate::spans::Spans;
 use crate::staged::{self, Bytes};
 use bytemuck::Pod;
 use outrigger_kernels::collectives::{Collective, ElementType, Link, Message, What, exchange};
 use outrigger_shared::Rank;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// One send or receive.
@@ -43,27 +43,6 @@ impl Letter {
     }
 }
 
-/// A set of addresses, as the starts and ends of ranges that do not overlap.
-#[derive(Default)]
-struct Spans(BTreeMap<u64, u64>);
-
-impl Spans {
-    fn last_overlap(&self, span: &Range<u64>) -> Option<Range<u64>> {
-        let (&start, &end) = self.0.range(..span.end).next_back()?;
-        (end > span.start && !span.is_empty()).then_some(start..end)
-    }
-
-    fn insert(&mut self, mut span: Range<u64>) {
-        while let Some(other) = self.last_overlap(&span) {
-            self.0.remove(&other.start);
-            span = span.start.min(other.start)..span.end.max(other.end);
-        }
-        if !span.is_empty() {
-            self.0.insert(span.start, span.end);
-        }
-    }
-}
-
 /// One rank's sends and receives that will run together.
 pub(crate) struct Batch {
     launch: Launch,
@@ -82,7 +61,7 @@ impl Batch {
 
     pub fn add(&mut self, Letter { member, call, peer, message, bytes }: Letter) -> Result<Launch> {
         let sends = call == Collective::Send;
-        if if sends { &self.written } else { &self.used }.last_overlap(&bytes.span).is_some() {
+        if if sends { &self.written } else { &self.used }.overlaps(&bytes.span) {
             let problem = "sends and receives in a row run together, so a receive's buffer must overlap no other's";
             return Err(staged::invalid(&member, call, problem.into()));
         }

@@ -9,8 +9,9 @@ use crate::transport::{Extent, STAGING_SERIAL};
 use outrigger_shared::handle::{WINDOW_SLOT_MASK, WindowHandle};
 use outrigger_shared::{ProxyTrigger, Rank};
 use parking_lot::Mutex;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 const USER_SLOTS: usize = ProxyTrigger::WINDOWS as usize;
@@ -18,10 +19,11 @@ const USER_SLOTS: usize = ProxyTrigger::WINDOWS as usize;
 /// How long the news that a rank has gone may trail the loss of its memory.
 const NEWS_DELAY: Duration = Duration::from_secs(5);
 
-struct Slots {
-    /// Slots are reused in the order they were freed, so that a stale id stays invalid for long.
-    free: std::collections::VecDeque<usize>,
-    next_serial: u32,
+struct Serials {
+    next: u32,
+    /// Windows that have no number yet, oldest first. Those made in a group wait for its end: if
+    /// it is cancelled and they are dropped, the rank's next windows must pair as if they never were.
+    waiting: VecDeque<Weak<Registration>>,
 }
 
 pub(crate) struct Registry {
@@ -29,7 +31,9 @@ pub(crate) struct Registry {
     device: Device,
     directory: Arc<Directory>,
     peers: Box<dyn Peers>,
-    slots: Mutex<Slots>,
+    /// Slots are reused in the order they were freed, so that a stale id stays invalid for long.
+    free_slots: Mutex<VecDeque<usize>>,
+    serials: Mutex<Serials>,
     /// Every rank's control block, once all are known.
     controls: Mutex<Option<Vec<Arc<Region>>>>,
 }
@@ -38,8 +42,9 @@ pub(crate) struct Registry {
 pub(crate) struct Registration {
     pub registry: Arc<Registry>,
     pub handle: WindowHandle,
-    serial: u32,
+    serial: OnceLock<u32>,
     region: Arc<Region>,
+    reaches_host_memory: AtomicBool,
     /// The parts that are mapped here, once all are known.
     mapped: Mutex<Option<Vec<Arc<Region>>>>,
 }
@@ -54,60 +59,55 @@ impl Registry {
         directory.seat.get_or_init(|| Arc::downgrade(&seat));
         seat.proxy.lock().windows.publish(CONTROL_SERIAL, seat.control.clone());
         peers.announce(CONTROL_SERIAL, &seat.control)?;
-        let slots =
-            Mutex::new(Slots { free: (0..USER_SLOTS).collect(), next_serial: CONTROL_SERIAL + 1 });
-        Ok(Arc::new(Self { seat, device, directory, peers, slots, controls: Mutex::default() }))
+        let free_slots = Mutex::new((0..USER_SLOTS).collect());
+        let serials = Mutex::new(Serials { next: CONTROL_SERIAL + 1, waiting: VecDeque::new() });
+        let controls = Mutex::default();
+        Ok(Arc::new(Self { seat, device, directory, peers, free_slots, serials, controls }))
     }
 
-    /// Makes `region` this rank's part of the job's next window.
+    /// Makes `region` this rank's part of the job's next window, as of [`Self::announce_waiting`].
     pub fn register(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
-        let mut slots = self.slots.lock();
-        let Some(&slot) = slots.free.front() else {
-            return Err(Error::TooMany {
-                what: "windows at once on a communicator",
-                asked: USER_SLOTS as u64 + 1,
-                limit: USER_SLOTS as u64,
-            });
-        };
-        let serial = slots.next_serial;
-        Error::unless_within(
-            "windows in a communicator's life",
-            u64::from(serial) + 1,
-            u32::MAX.into(),
-        )?;
-        let registration = self.announce(slot, serial, region)?;
-        slots.free.pop_front();
-        slots.next_serial += 1;
+        let slot = self.free_slots.lock().pop_front().ok_or(Error::TooMany {
+            what: "windows at once on a communicator",
+            asked: USER_SLOTS as u64 + 1,
+            limit: USER_SLOTS as u64,
+        })?;
+        let registration = self.registration(slot, region);
+        self.serials.lock().waiting.push_back(Arc::downgrade(&registration));
         Ok(registration)
+    }
+
+    /// Numbers the new windows that still exist, and tells the peers of them.
+    pub fn announce_waiting(&self) -> Result<()> {
+        let Serials { next, waiting } = &mut *self.serials.lock();
+        if self.seat.health.is_over() {
+            waiting.clear();
+        }
+        for window in waiting.drain(..).filter_map(|window| window.upgrade()) {
+            let asked = u64::from(*next) + 1;
+            Error::unless_within("windows in a communicator's life", asked, u32::MAX.into())?;
+            window.announce(*next)?;
+            *next += 1;
+        }
+        Ok(())
     }
 
     /// Makes `region` this rank's part of the collectives' window, which users' do not pair with.
     pub fn register_staging(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
-        self.announce(USER_SLOTS, STAGING_SERIAL, region)
+        let registration = self.registration(USER_SLOTS, region);
+        registration.announce(STAGING_SERIAL).map(|()| registration)
     }
 
-    fn announce(
-        self: &Arc<Self>,
-        slot: usize,
-        serial: u32,
-        region: Arc<Region>,
-    ) -> Result<Arc<Registration>> {
+    fn registration(self: &Arc<Self>, slot: usize, region: Arc<Region>) -> Arc<Registration> {
         static HANDLES: AtomicU64 = AtomicU64::new(1);
-        self.seat.proxy.lock().windows.publish(serial, region.clone());
-        self.peers.announce(serial, &region)?;
         let handle = WindowHandle {
             handle: HANDLES.fetch_add(1, Ordering::Relaxed) * (WINDOW_SLOT_MASK + 1) + slot as u64,
             peers: self.seat.control.address + self.seat.layout.window_table(slot),
             ranks: self.seat.settings.ranks,
             in_host_memory: (region.location == Location::Host).into(),
         };
-        Ok(Arc::new(Registration {
-            registry: self.clone(),
-            handle,
-            serial,
-            region,
-            mapped: Mutex::default(),
-        }))
+        let (registry, (serial, reaches_host_memory, mapped)) = (self.clone(), Default::default());
+        Arc::new(Registration { registry, handle, serial, region, reaches_host_memory, mapped })
     }
 
     /// Every rank's part of a window, and the regions of those that are mapped.
@@ -193,11 +193,31 @@ impl Registration {
         (self.handle.handle & WINDOW_SLOT_MASK) as usize
     }
 
+    fn announce(&self, serial: u32) -> Result<()> {
+        self.registry.seat.proxy.lock().windows.publish(serial, self.region.clone());
+        self.registry.peers.announce(serial, &self.region)?;
+        self.serial.get_or_init(|| serial);
+        Ok(())
+    }
+
+    /// Whether a kernel can store to host memory through it, here or at a peer. Known once connected.
+    pub fn reaches_host_memory(&self) -> bool {
+        self.reaches_host_memory.load(Ordering::Relaxed)
+    }
+
     /// Waits, the first time, until every rank has its part, and lets kernels name the window.
     pub fn connect(&self) -> Result<()> {
         let (mut mapped, registry) = (self.mapped.lock(), &self.registry);
         if mapped.is_none() {
-            let (parts, regions) = registry.gather(self.serial)?;
+            if self.serial.get().is_none() {
+                registry.announce_waiting()?;
+            }
+            let unshared = || Error::Invalid("the window's group failed to share it".into());
+            let serial = *self.serial.get().ok_or_else(unshared)?;
+            let (parts, regions) = registry.gather(serial)?;
+            let in_host = |region: &Arc<Region>| region.location == Location::Host;
+            let reaches_host_memory = regions.iter().chain([&self.region]).any(in_host);
+            self.reaches_host_memory.store(reaches_host_memory, Ordering::Relaxed);
             let table: Vec<_> = parts.iter().map(|part| [part.address, part.bytes]).collect();
             // SAFETY: the slot's table has two words for each rank, and no kernel has this window yet.
             unsafe {
@@ -211,7 +231,7 @@ impl Registration {
             registry.seat.proxy.lock().windows.fill(
                 self.slot(),
                 self.handle.handle,
-                self.serial,
+                serial,
                 own,
                 parts,
                 regions.clone(),
@@ -231,9 +251,11 @@ impl Drop for Registration {
             proxy.release_windows();
         }
         *self.mapped.get_mut() = None;
-        self.registry.peers.release(self.serial);
+        if let Some(&serial) = self.serial.get() {
+            self.registry.peers.release(serial);
+        }
         if self.slot() < USER_SLOTS {
-            self.registry.slots.lock().free.push_back(self.slot());
+            self.registry.free_slots.lock().push_back(self.slot());
         }
     }
 }

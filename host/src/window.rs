@@ -2,6 +2,7 @@
 
 use crate::buffer::Buffer;
 use crate::error::Result;
+use crate::group;
 use crate::registry::Registration;
 use bytemuck::Pod;
 use std::fmt;
@@ -22,7 +23,9 @@ pub struct Window<T> {
 
 impl<T: Pod> Window<T> {
     pub(crate) fn new(buffer: Buffer<T>) -> Result<Self> {
-        Ok(Self { registration: buffer.owner.0.registry.register(buffer.region.clone())?, buffer })
+        let registration = buffer.owner.0.registry.register(buffer.region.clone())?;
+        group::announce(&registration)?;
+        Ok(Self { registration, buffer })
     }
 }
 

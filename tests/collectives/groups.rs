@@ -5,6 +5,7 @@ use outrigger::{Communicator, Grid, Launch, Rank, Reduction, Result};
 use outrigger::{group, group_end, group_start, try_group};
 use outrigger_tests::collectives::{stir, stirred};
 use outrigger_tests::harness::{Setup, Test};
+use outrigger_tests::ucx::put_and_go;
 use outrigger_tests::{cuda, test};
 use std::panic::{self, AssertUnwindSafe};
 
@@ -18,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         test!(a_closure_cannot_leave_its_group_unbalanced),
         test!(a_closures_own_error_cancels_the_group),
         test!(a_buffer_waits_for_every_communicator_that_was_given_it),
+        test!(nothing_overtakes_a_recorded_call),
+        test!(a_cancelled_group_with_windows_can_be_tried_again),
         test!(a_failure_at_the_end_launches_nothing),
         test!(a_fault_before_the_end_launches_nothing),
     ];
@@ -78,7 +81,9 @@ fn only_the_outermost_end_launches(setup: &Setup) -> Result<()> {
     let launches = group(|| pair.record())?;
     group_end()?;
     launches.iter().for_each(|it| assert_says(&refusal(it.wait()), "when the group ends"));
-    pair.assert_untouched()?;
+    let mut now = [0; 4];
+    pair.values[0].read_now(0, &mut now)?;
+    assert_eq!(now, [1, 2, 3, 4]);
     group_end()?;
     launches.iter().try_for_each(Launch::wait)?;
     pair.assert_ran_once()
@@ -134,7 +139,7 @@ fn a_closure_cannot_leave_its_group_unbalanced(setup: &Setup) -> Result<()> {
         group_start();
         panic::resume_unwind(Box::new(()))
     };
-    let slips: [(fn() -> Result<()>, _); 3] = [
+    let slips: [(fn() -> _, _); 3] = [
         (start, "has no group_end"),
         (start_and_panic, "cancelled by a panic"),
         (|| group_end().or(Ok(())), "without a group_start"),
@@ -179,7 +184,50 @@ fn a_buffer_waits_for_every_communicator_that_was_given_it(setup: &Setup) -> Res
     others[0].abort();
     assert_says(&refusal(values[0].slice(..1)?.to_vec()), "aborted");
     others.clear();
-    values[0].write(0, &[3])
+    values[0].write(0, &[3])?;
+    // The buffer outlives its own communicator's fault too.
+    owner.abort();
+    drop(owner);
+    let heir = setup.builder().local(1)?.remove(0);
+    heir.launch(stir, Grid::new(1, 1), (&values[0].slice(..1)?, 0))?;
+    assert_eq!(values[0].to_vec()?[0], stirred(3, 0, 0));
+    Ok(())
+}
+
+fn nothing_overtakes_a_recorded_call(setup: &Setup) -> Result<()> {
+    let comm = setup.builder().local(1)?.remove(0);
+    let values = comm.buffer::<u64>(3)?;
+    group(|| {
+        comm.synchronize()?;
+        comm.launch(stir, Grid::new(1, 1), (&values.slice(1..2)?, 0))?;
+        assert_says(&refusal(values.write(1, &[5])), "runs only at the group's end");
+        assert_says(&refusal(values.to_vec()), "runs only at the group's end");
+        assert_says(&refusal(comm.synchronize()), "when the group ends");
+        values.write(0, &[4]).and(values.write(2, &[6]))
+    })?;
+    assert_eq!(values.to_vec()?, [4, stirred(0, 0, 0), 6]);
+    Ok(())
+}
+
+/// The first try fails on rank 0, before rank 1 has made the window that would pair with its second.
+fn a_cancelled_group_with_windows_can_be_tried_again(setup: &Setup) -> Result<()> {
+    let (comms, mut kept) = (setup.builder().local(2)?, Vec::new());
+    let pass = |comm: &Communicator, from| {
+        let to = comm.window::<u8>(1)?;
+        comm.launch(put_and_go, Grid::new(1, 1), (from, &to)).map(|_| to)
+    };
+    refusal(group(|| {
+        for comm in &comms {
+            kept.push(setup.window_of(comm, &[comm.rank().0 as u8 + 7])?);
+        }
+        let lost = comms[0].window::<u8>(1)?;
+        comms[0].launch(put_and_go, Grid::new(1, 1), (&lost, &lost))?;
+        comms[0].launch(put_and_go, Grid::new(1, 2048), (&lost, &lost))
+    }));
+    let arrived = group(|| Ok([pass(&comms[0], &kept[0])?, pass(&comms[1], &kept[1])?]))?;
+    comms.iter().try_for_each(Communicator::synchronize)?;
+    assert_eq!([arrived[0].to_vec()?, arrived[1].to_vec()?], [[8], [7]]);
+    Ok(())
 }
 
 fn a_failure_at_the_end_launches_nothing(setup: &Setup) -> Result<()> {

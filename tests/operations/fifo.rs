@@ -2,11 +2,12 @@
 
 use crate::stage::small;
 use outrigger::{Cause, Communicator, Grid, Location, ProxyTrigger, Result};
-use outrigger_tests::calls::{ask_the_host, push_all};
+use outrigger_tests::calls::{ask_the_host, push_all, push_and_go};
 use outrigger_tests::harness::{Setup, Test, assert_same, on_all};
 use outrigger_tests::test;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 pub fn tests() -> Vec<Test> {
@@ -17,6 +18,9 @@ pub fn tests() -> Vec<Test> {
         test!(all_zero_and_all_one_messages_cross_laps).only(suits),
         test!(positions_pass_32_bits).only(suits),
         test!(sync_and_poll_follow_the_handler).only(suits),
+        test!(a_backlog_is_handled_though_everything_is_dropped).only(Setup::is_plain),
+        test!(a_slow_handlers_every_return_shows).only(Setup::is_plain),
+        test!(a_handler_cannot_wait_for_its_own_rank).only(Setup::is_plain),
         test!(the_fifos_own_bit_is_refused).only(Setup::is_plain),
         test!(a_size_that_is_no_power_of_two_is_refused).only(Setup::is_plain),
     ]
@@ -78,12 +82,56 @@ fn sync_and_poll_follow_the_handler(setup: &Setup) -> Result<()> {
         let [question, go, answer] = unsafe { &*(address as *const [AtomicU64; 3]) };
         let (asked, start) = (question.load(Ordering::Relaxed), Instant::now());
         while go.load(Ordering::Acquire) == 0 && start.elapsed() < Duration::from_secs(60) {
-            std::thread::yield_now();
+            thread::yield_now();
         }
         answer.store(asked + 1, Ordering::Relaxed);
     })?;
     comm.launch(ask_the_host, Grid::new(1, 1), (&fifo, &words, &seen))?;
     assert_eq!(seen.to_vec()?, [0, 43, 1]);
+    Ok(())
+}
+
+fn a_backlog_is_handled_though_everything_is_dropped(setup: &Setup) -> Result<()> {
+    let (comm, (sender, received)) = (setup.job_with(1, small)?.remove(0), mpsc::channel());
+    let fifo = comm.fifo(1024, move |message| {
+        thread::sleep(Duration::from_micros(500));
+        sender.send(message).unwrap();
+    })?;
+    comm.launch(push_and_go, Grid::new(1, 1), (&fifo, 1000u64))?;
+    outrigger::internal::await_kernels(&comm)?;
+    drop((comm, fifo));
+    assert_eq!(received.try_iter().count(), 1000);
+    Ok(())
+}
+
+/// The handler takes a message only when it is let. It looks for a fault whenever it shows its progress.
+fn a_slow_handlers_every_return_shows(setup: &Setup) -> Result<()> {
+    let (comm, (sender, received)) = (setup.job_with(1, small)?.remove(0), mpsc::channel());
+    let (permit, permits) = mpsc::sync_channel(0);
+    let fifo = comm.fifo(64, move |message| {
+        let _may_be_closed = permits.recv();
+        sender.send(message).unwrap();
+    })?;
+    comm.launch(push_and_go, Grid::new(1, 1), (&fifo, 64u64))?;
+    outrigger::internal::await_kernels(&comm)?;
+    for _ in 0..3 {
+        thread::sleep(Duration::from_millis(5));
+        permit.send(()).unwrap();
+    }
+    comm.abort();
+    drop((permit, comm, fifo));
+    let handled = received.iter().count();
+    assert!((3..=4).contains(&handled), "{handled} were handled, and the abort came after 3");
+    Ok(())
+}
+
+fn a_handler_cannot_wait_for_its_own_rank(setup: &Setup) -> Result<()> {
+    let (comm, (sender, received)) = (setup.job_with(1, small)?.remove(0), mpsc::channel());
+    let values = comm.buffer::<u8>(1)?;
+    let fifo = comm.fifo(1, move |_| sender.send(values.to_vec()).unwrap())?;
+    comm.launch(push_and_go, Grid::new(1, 1), (&fifo, 1u64))?.wait()?;
+    let error = received.recv().unwrap().unwrap_err().to_string();
+    assert!(error.contains("use read_now"), "{error}");
     Ok(())
 }
 

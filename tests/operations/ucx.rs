@@ -2,6 +2,7 @@
 
 use outrigger::internal::with_proxy_stopped;
 use outrigger::{Cause, Communicator, Grid, Location, Rank, Result, Window};
+use outrigger_tests::collectives::touch;
 use outrigger_tests::harness::{Setup, Test, assert_same, pattern};
 use outrigger_tests::test;
 use outrigger_tests::transfers::{BY_GFD, BY_TRIGGER};
@@ -15,9 +16,12 @@ pub fn tests() -> Vec<Test> {
         test!(a_target_that_runs_no_kernel_serves_puts_adds_and_gets),
         test!(a_target_serves_while_its_launch_is_queued_behind_the_senders),
         test!(a_launch_ends_without_its_peer_and_shutdown_delivers),
+        test!(a_put_lands_in_a_slice_that_outlives_every_window),
         test!(a_put_to_a_rank_that_has_closed_names_it),
     ];
-    tests.map(|test| test.only(Setup::is_ucx)).into()
+    let seeded = test!(a_rank_whose_kernel_has_ended_serves_a_seeded_group);
+    let tests = tests.into_iter().map(|test| test.only(Setup::is_ucx));
+    tests.chain([seeded.only(|setup| setup.name == "cpu_ucx")]).collect()
 }
 
 /// A window on each rank, of which the first holds `elements`.
@@ -103,6 +107,33 @@ fn a_launch_ends_without_its_peer_and_shutdown_delivers(setup: &Setup) -> Result
     })?;
     // The target goes first, with nothing of its own to wait for.
     comms.into_iter().rev().try_for_each(Communicator::shutdown)?;
+    assert_same(&to[1].to_vec()?, &sent);
+    Ok(())
+}
+
+fn a_put_lands_in_a_slice_that_outlives_every_window(setup: &Setup) -> Result<()> {
+    let (comms, sent) = (setup.builder().local(2)?, pattern(6, 100_000));
+    let from = windows(setup, &comms, &sent)?;
+    let mut to = windows(setup, &comms, &vec![0; sent.len()])?;
+    let (own, view) = (to.remove(0), to.remove(0).slice(..)?);
+    with_proxy_stopped(&comms[1], || {
+        comms[0].launch(put_and_go, Grid::new(1, 32), (&from[0], &own))?.wait().map(|()| drop(own))
+    })?;
+    comms.into_iter().try_for_each(Communicator::shutdown)?;
+    assert_same(&view.to_vec()?, &sent);
+    Ok(())
+}
+
+fn a_rank_whose_kernel_has_ended_serves_a_seeded_group(setup: &Setup) -> Result<()> {
+    let (comms, sent) = (setup.builder().seed(1).local(2)?, pattern(7, 4096));
+    let (from, to) = (windows(setup, &comms, &sent)?, windows(setup, &comms, &[0; 4096])?);
+    let (flushed, grid) = (comms[0].buffer::<u32>(1)?, Grid::new(1, 32));
+    outrigger::group(|| {
+        for _ in 0..4 {
+            comms[0].launch(stream_to_each, grid, (BY_GFD, 512u64, &from[0], &to[0], &flushed))?;
+        }
+        comms[1].launch(touch, grid, (&from[1],))
+    })?;
     assert_same(&to[1].to_vec()?, &sent);
     Ok(())
 }

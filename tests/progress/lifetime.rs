@@ -3,6 +3,7 @@
 use crate::jobs::{PATIENCE, Relay, Stall, assert_says, each, is_plain_cpu, peek, report_of};
 use outrigger::{Cause, Communicator, Grid, Location, Rank, Result};
 use outrigger_device::{Comm, Memory, kernel};
+use outrigger_tests::collectives::stir;
 use outrigger_tests::harness::{Setup, Test, assert_same};
 use outrigger_tests::progress::exchange::fire_and_forget;
 use outrigger_tests::progress::stamp;
@@ -11,12 +12,14 @@ use outrigger_tests::test;
 use std::cell::RefCell;
 use std::panic::resume_unwind;
 use std::thread;
+use std::time::Duration;
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(shutdown_drains_what_is_queued),
         test!(a_drop_ends_every_wait).only(|setup| setup.location == Location::Gpu),
         test!(a_drop_ends_queued_launches).only(Setup::is_plain),
+        test!(dropping_a_rank_whose_kernel_has_ended_ends_its_group).only(Setup::is_plain),
         test!(a_thread_that_panics_releases_its_peers).only(Setup::is_plain),
         test!(a_launch_outlives_its_arguments).only(Setup::is_plain),
         test!(no_handle_outlives_its_launch_in_a_thread_local).only(is_plain_cpu),
@@ -75,6 +78,25 @@ fn a_drop_ends_queued_launches(setup: &Setup) -> Result<()> {
     assert_eq!(report_of(relays[0].tally.to_vec()).fault().cause(), Cause::Aborted);
     assert_eq!(peek(&relays[0].tally)?, [0, 0]);
     Relay::once(setup, &setup.job(2)?)
+}
+
+fn dropping_a_rank_whose_kernel_has_ended_ends_its_group(setup: &Setup) -> Result<()> {
+    let mut comms = setup.job_with(2, |builder| builder.timeout(PATIENCE))?;
+    let relays = each(&comms, |comm| Relay::new(setup, comm))?;
+    let values = comms[0].buffer_in::<u64>(Location::Host, 1)?;
+    values.write(0, &[1])?;
+    outrigger::group(|| {
+        comms[0].launch(stir, Grid::new(1, 1), (&values, 0))?;
+        relays[1].launch(&comms[1])
+    })?;
+    while peek(&values)? == [1] {
+        thread::yield_now();
+    }
+    // Time for a launch that did not wait for its group to end.
+    thread::sleep(Duration::from_millis(50));
+    drop(comms.remove(0));
+    assert_eq!(report_of(comms[0].synchronize()).fault().cause(), Cause::Aborted);
+    Ok(())
 }
 
 fn a_thread_that_panics_releases_its_peers(setup: &Setup) -> Result<()> {

@@ -51,6 +51,12 @@ pub fn push_all(
     last.map_or(Ok(()), |position| fifo.sync(position))
 }
 
+/// Pushes `count` messages, and does not wait for the handler.
+#[kernel]
+pub fn push_and_go(_: Comm, fifo: Fifo, count: u64) -> Result<(), Fault> {
+    (0..count).try_for_each(|fst| fifo.push(ProxyTrigger { fst, snd: 0 }).map(drop))
+}
+
 /// Leaves a question in word 0 and pushes. The handler answers in word 2 once word 1 is set.
 #[kernel]
 pub fn ask_the_host(

@@ -34,7 +34,8 @@ impl Grid {
     }
 
     /// Says that the blocks wait for each other, so that the launch is refused unless all of them
-    /// can run at once beside the mover. That is always checked for ranks that share a GPU.
+    /// can run at once beside the mover. That is always checked for ranks that share a GPU and a
+    /// [`group`](crate::group()).
     pub const fn all_at_once(self) -> Self {
         Self { all_at_once: true, ..self }
     }

@@ -75,7 +75,17 @@ impl SharedProxy {
 
     /// Steps the proxy on the calling thread, unless another is doing so.
     pub fn try_step(&self) -> bool {
-        self.proxy.0.try_lock().is_none_or(|mut proxy| proxy.step(true))
+        let Some(mut proxy) = self.proxy.0.try_lock() else { return true };
+        let busy = proxy.step(true);
+        self.ask_for_visitor(&proxy);
+        busy
+    }
+
+    #[inline]
+    fn ask_for_visitor(&self, proxy: &Proxy) {
+        if proxy.needs_visitor() {
+            self.errands.ask(&self.errands.visit);
+        }
     }
 
     /// Says that work is about to come.
@@ -121,9 +131,7 @@ impl SharedProxy {
                 if std::mem::replace(&mut last_boost, boost) != boost {
                     self.errands.ask(&self.errands.boost);
                 }
-                if proxy.needs_visitor() {
-                    self.errands.ask(&self.errands.visit);
-                }
+                self.ask_for_visitor(proxy);
             }
             drop(proxy);
             if busy { backoff.reset() } else { backoff.rest() }

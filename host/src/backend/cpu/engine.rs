@@ -93,7 +93,13 @@ impl Engine {
     }
 
     pub fn resident_blocks(&self, grid: Grid) -> usize {
-        RESIDENT_THREADS / self.seat.placement.sharing as usize / grid.threads
+        let sharing = self.seat.placement.sharing as usize;
+        let beside_mover = (MOST_THREADS / sharing).saturating_sub(self.mover_threads());
+        (RESIDENT_THREADS / sharing).min(beside_mover) / grid.threads
+    }
+
+    fn mover_threads(&self) -> usize {
+        (self.seat.mover_blocks * mover::FEWEST_THREADS) as usize
     }
 
     pub fn visit(&self) {
@@ -130,8 +136,7 @@ pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
         calls.iter().filter(must_fit).map(|call| call.grid.blocks * call.grid.threads).max()
     };
     let with_mover = |(engine, calls): &(&Engine, Vec<Call>)| {
-        let mover = engine.seat.mover_blocks * mover::FEWEST_THREADS;
-        largest(calls).unwrap_or(0).max(FINISH_THREADS as usize) + mover as usize
+        largest(calls).unwrap_or(0).max(FINISH_THREADS as usize) + engine.mover_threads()
     };
     let grids: usize = works.iter().filter_map(|(_, calls)| largest(calls)).sum();
     let (what, threads, most) = match works.iter().map(with_mover).sum() {

@@ -7,6 +7,7 @@ use outrigger_device::{Kernel, internal};
 use outrigger_kernels::{bracket, mover};
 use outrigger_shared::Cause;
 use outrigger_sim::{self as sim, Next, Stopped};
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -53,6 +54,14 @@ pub(super) fn launch(works: &[(Arc<Seat>, Vec<Call>)]) {
             }
         })
         .collect();
+    // As on a GPU, no rank's launch ends, and no mover leaves, until every rank's kernels have.
+    let running = Cell::new(seats.len());
+    let await_others = || {
+        running.set(running.get() - 1);
+        while running.get() > 0 {
+            sim::thread::relax();
+        }
+    };
     let mut streams = Vec::new();
     for (index, (seat, calls)) in works.iter().enumerate() {
         let users = calls.iter().filter_map(|Call { grid, on_cpu, .. }| {
@@ -65,7 +74,9 @@ pub(super) fn launch(works: &[(Arc<Seat>, Vec<Call>)]) {
                     .resident_blocks(resident as u32),
             )
         });
-        let grids = users.chain([sim::Grid::new(1, FINISH_THREADS, &finishes[index])]);
+        let meeting = (seats.len() > 1).then(|| sim::Grid::new(1, 1, &await_others));
+        let grids =
+            users.chain(meeting).chain([sim::Grid::new(1, FINISH_THREADS, &finishes[index])]);
         streams.push(grids.map(|grid| grid.on_panic(&panics[index])).collect());
         streams.push(vec![
             sim::Grid::new(seat.mover_blocks, mover::FEWEST_THREADS, &movers[index])
