@@ -27,6 +27,11 @@ pub struct Communicator {
     pub(crate) member: Arc<Member>,
 }
 
+fn announced_window<T: Pod>(buffer: Buffer<T>) -> Result<Window<T>> {
+    let window = Window::new(buffer)?;
+    group::announce(&window.registration).map(|()| window)
+}
+
 impl Communicator {
     pub(crate) fn new(member: Arc<Member>) -> Self {
         Self { member }
@@ -117,7 +122,7 @@ impl Communicator {
     pub fn window_in<T: Pod>(&self, location: Location, len: usize) -> Result<Window<T>> {
         self.member.check_usable()?;
         let region = self.member.allocate_window(bytes_of::<T>(len)?, location)?;
-        Window::new(Buffer::new(self.member.clone(), region))
+        announced_window(Buffer::new(self.member.clone(), region))
     }
 
     /// [`Self::window`] over memory that someone else owns; see [`Self::buffer_from_raw`].
@@ -134,7 +139,7 @@ impl Communicator {
     ) -> Result<Window<T>> {
         self.member.check_usable()?;
         // SAFETY: the caller vouches for the memory.
-        Window::new(unsafe { self.buffer_from_raw(location, pointer, len) }?)
+        announced_window(unsafe { self.buffer_from_raw(location, pointer, len) }?)
     }
 
     /// A raw FIFO of `slots` slots, a power of two. `handler` gets each message, in the order of

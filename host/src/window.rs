@@ -2,7 +2,6 @@
 
 use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::group;
 use crate::registry::Registration;
 use bytemuck::Pod;
 use std::fmt;
@@ -24,7 +23,6 @@ pub struct Window<T> {
 impl<T: Pod> Window<T> {
     pub(crate) fn new(buffer: Buffer<T>) -> Result<Self> {
         let registration = buffer.owner.0.registry.register(buffer.region.clone())?;
-        group::announce(&registration)?;
         Ok(Self { registration, buffer })
     }
 }
