@@ -136,7 +136,7 @@ fn no_handle_outlives_its_launch_in_a_thread_local(setup: &Setup) -> Result<()> 
     struct CountsWhenDropped(Memory<u32>);
     impl Drop for CountsWhenDropped {
         fn drop(&mut self) {
-            thread::sleep(std::time::Duration::from_millis(20));
+            thread::sleep(Duration::from_millis(20));
             self.0.atomic_add(0, 1);
         }
     }

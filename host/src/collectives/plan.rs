@@ -112,9 +112,8 @@ impl<T: Pod> Call<'_, T> {
             return Err(self.invalid(problem.into()));
         }
         let rank = self.member.seat.placement.rank.index();
-        if let (sends, receives) = (sent[rank], received[rank])
-            && sends != receives
-        {
+        let (sends, receives) = (sent[rank], received[rank]);
+        if sends != receives {
             return Err(
                 self.invalid(format!("it sends itself {sends} elements, and receives {receives}"))
             );

@@ -166,7 +166,7 @@ pub fn hasty_flush(comm: Comm, from: Window<u8>, to: Window<u8>) -> Result<(), F
 /// Half of a warp waits in a block's barrier, and the other half in the warp's.
 #[kernel]
 pub fn split_barrier(_: Comm) {
-    use outrigger_device::{Block, Caller, Warp};
+    use outrigger_device::Caller;
     if grid::lane() < 16 { Block.sync() } else { Warp.sync() }
 }
 

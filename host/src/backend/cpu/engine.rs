@@ -139,10 +139,13 @@ pub(crate) fn check(works: &[(&Engine, Vec<Call>)]) -> Result<()> {
         largest(calls).unwrap_or(0).max(FINISH_THREADS as usize) + engine.mover_threads()
     };
     let grids: usize = works.iter().filter_map(|(_, calls)| largest(calls)).sum();
-    let (what, threads, most) = match works.iter().map(with_mover).sum() {
-        _ if grids > RESIDENT_THREADS => ("grids", grids, RESIDENT_THREADS),
-        all if all > MOST_THREADS => ("grids and movers", all, MOST_THREADS),
-        _ => return Ok(()),
+    let all: usize = works.iter().map(with_mover).sum();
+    let (what, threads, most) = if grids > RESIDENT_THREADS {
+        ("grids", grids, RESIDENT_THREADS)
+    } else if all > MOST_THREADS {
+        ("grids and movers", all, MOST_THREADS)
+    } else {
+        return Ok(());
     };
     Err(Error::not_resident(format!(
         "the {what} of {} rank(s) need {threads} threads at once, and the CPU back end holds {most}",
