@@ -19,7 +19,7 @@ type Client = ExternalKernel<(
     device::Memory<u64>,
 )>;
 
-const POSTS: usize = 1 << 19;
+const POSTS: usize = 1 << 21;
 /// After one to warm up.
 const RUNS: usize = 7;
 

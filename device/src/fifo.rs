@@ -1,11 +1,15 @@
 //! The raw FIFO, whose triggers go to the user's own handler on the host.
 
-use crate::arch::Scope;
+use crate::arch::{self, Order, Scope};
 use crate::caller::Thread;
 use crate::queue::{Lanes, trigger};
 use crate::watch::{Waiting, Watch};
 use outrigger_shared::handle::FifoHandle;
 use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger};
+
+/// About half a microsecond, in which a quick handler answers. A read of the tail that came sooner
+/// would miss the answer, and hold up the next read for twice that long.
+const ANSWER_CYCLES: u32 = 1000;
 
 /// A FIFO of 127-bit messages to a closure on the host. Any number of threads may push.
 #[derive(Clone, Copy, Debug)]
@@ -39,11 +43,13 @@ impl Fifo {
             ));
         }
         let lanes = Lanes::with_key::<Thread>(self.handle.state);
-
+        let order =
+            if lanes.fence_acquires(Scope::System) { Order::Relaxed } else { Order::Acquire };
         // SAFETY: the launch holds the FIFO.
         unsafe {
-            let reserve =
-                || Ok((trigger::claim(self.handle, lanes.count), trigger::replica(self.handle)));
+            let reserve = || {
+                Ok((trigger::claim(self.handle, lanes.count), trigger::replica(self.handle, order)))
+            };
             trigger::push(self.handle, self.watch, lanes, message, Scope::System, reserve)
         }
     }
@@ -55,6 +61,7 @@ impl Fifo {
         let least = position.wrapping_add(1);
         // SAFETY: the launch holds the FIFO.
         let tail = || unsafe { trigger::tail(self.handle) };
+        arch::pause(ANSWER_CYCLES);
         self.watch.wait(doing, least, 64, tail).map(drop)
     }
 

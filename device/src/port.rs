@@ -234,7 +234,7 @@ impl<C: Caller> Port<C> {
                     let before = arch::fetch_add_u32(issued, lanes.count, Scope::Gpu);
                     let (healthy, done) =
                         (watch.check(), gfd::completed(completed, Order::Relaxed));
-                    let tail = trigger::replica(self.comm.fifo);
+                    let tail = trigger::replica(self.comm.fifo, Order::Acquire);
                     healthy?;
                     let least = before
                         .wrapping_add(lanes.count)

@@ -52,6 +52,14 @@ pub(crate) struct Handler {
     thread: Option<JoinHandle<()>>,
 }
 
+/// A function of its own, so that the closure's state can stay in registers.
+#[inline(never)]
+fn handle_row(fifo: &mut TriggerConsumer, most: u64, handle: &mut impl FnMut(ProxyTrigger)) {
+    let mut row = fifo.row(most);
+    row.by_ref().for_each(handle);
+    fifo.catch_up(row);
+}
+
 fn consume(
     mut fifo: TriggerConsumer,
     mut handle: impl FnMut(ProxyTrigger),
@@ -64,10 +72,7 @@ fn consume(
     while !health.is_over() {
         // Pairs with the release in `drop`: what was pushed before is still handled.
         let (last_round, before) = (quit.load(Ordering::Acquire), fifo.tail());
-        for _ in 0..batch {
-            let Some(message) = fifo.pop() else { break };
-            handle(message);
-        }
+        handle_row(&mut fifo, batch, &mut handle);
         if fifo.tail() != before {
             fifo.publish();
             backoff.reset();

@@ -208,6 +208,9 @@ pub fn relax(_nanos: u32) {
 }
 
 #[inline]
+pub fn pause(_length: u32) {}
+
+#[inline]
 pub fn launch_dependents() {}
 
 #[inline]

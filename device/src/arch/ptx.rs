@@ -209,13 +209,25 @@ pub fn nanos() -> u64 {
     time
 }
 
+#[inline(always)]
+fn cycles() -> u32 {
+    let cycles;
+    // SAFETY: reads a register.
+    unsafe { asm!("mov.u32 {}, %clock;", out(reg32) cycles, options(nomem, nostack)) };
+    cycles
+}
+
+/// Spins for `length` cycles. A nap may take any time up to twice its length.
+#[inline(always)]
+pub fn pause(length: u32) {
+    let start = cycles();
+    while cycles().wrapping_sub(start) < length {}
+}
+
 /// True about once in [`POLLS_PER_VERDICT`] calls, for a caller that cannot count them.
 #[inline(always)]
 pub fn is_verdict_due() -> bool {
-    let cycles: u32;
-    // SAFETY: reads a register.
-    unsafe { asm!("mov.u32 {}, %clock;", out(reg32) cycles, options(nomem, nostack)) };
-    cycles.wrapping_mul(0x9e37_79b9) <= u32::MAX / POLLS_PER_VERDICT as u32
+    cycles().wrapping_mul(0x9e37_79b9) <= u32::MAX / POLLS_PER_VERDICT as u32
 }
 
 /// Goes in every polling loop, with a nap of about `nanos` nanoseconds if that is not 0.

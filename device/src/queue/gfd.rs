@@ -60,20 +60,31 @@ pub(crate) unsafe fn post_gfd(
     release: Scope,
     credit: Option<Waiting>,
 ) -> Result<(), Fault> {
-    let (first, mut done) = lanes.lead(
-        #[inline(always)]
-        || {
-            // SAFETY: the queue is live.
-            let first = unsafe { arch::fetch_add_u32(queue.issued, lanes.count, sharing) };
-            let healthy = watch.check();
-            // SAFETY: the queue is live.
-            let done =
-                credit.map_or(first, |_| unsafe { completed(queue.completed, Order::Acquire) });
-            healthy.map(|()| (first.into(), done.into()))
-        },
-    )?;
-    // Pairs with the mover's acquire of its command or, at system scope, with the proxy's of the slot.
-    fence(release);
+    let claim = |order| {
+        // SAFETY: the queue is live.
+        let first = unsafe { arch::fetch_add_u32(queue.issued, lanes.count, sharing) };
+        let healthy = watch.check();
+        // SAFETY: the queue is live.
+        let done = credit.map_or(first, |_| unsafe { completed(queue.completed, order) });
+        (healthy, first, done)
+    };
+    let checked = |(healthy, first, done): (Result<(), Fault>, u32, u32)| {
+        healthy.map(|()| (first.into(), done.into()))
+    };
+    // Each fence pairs with the mover's acquire of its command or, at system scope, with the
+    // proxy's of the slot.
+    let (first, mut done) = if lanes.fence_acquires(release) {
+        let claimed = claim(Order::Relaxed);
+        fence(release);
+        checked(claimed)?
+    } else {
+        let claimed = lanes.lead(
+            #[inline(always)]
+            || checked(claim(Order::Acquire)),
+        )?;
+        fence(release);
+        claimed
+    };
     let (first, mut written) = (first as u32, 0);
     loop {
         // With fewer credits than lanes, the early descriptors must go out to earn the later ones theirs.

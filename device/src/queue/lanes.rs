@@ -1,6 +1,6 @@
 //! The lanes of a warp that push to one queue at one moment, and so share one atomic.
 
-use crate::arch;
+use crate::arch::{self, Scope};
 use crate::caller::Caller;
 use outrigger_shared::Fault;
 
@@ -28,6 +28,13 @@ impl Lanes {
             index: (mask & ((1 << arch::lane()) - 1)).count_ones(),
             count: mask.count_ones(),
         }
+    }
+
+    /// Whether the post's fence, at `release` scope, also acquires the credit read before it. The
+    /// two then make their trips to memory together.
+    #[inline(always)]
+    pub fn fence_acquires(self, release: Scope) -> bool {
+        self.count == 1 && release >= Scope::Gpu
     }
 
     /// The `words` of the lane in place `index`.

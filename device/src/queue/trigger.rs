@@ -67,11 +67,11 @@ pub(crate) unsafe fn push(
 }
 
 /// Pairs with the fence in [`refresh`], and so with the host's release of the tail: a slot is
-/// overwritten only after the host has read it.
+/// overwritten only after the host has read it. A relaxed read needs a fence after it.
 #[inline(always)]
-pub(crate) unsafe fn replica(fifo: FifoHandle) -> u64 {
+pub(crate) unsafe fn replica(fifo: FifoHandle, order: Order) -> u64 {
     // SAFETY: the caller vouches for the FIFO.
-    unsafe { arch::load_u64(field!(fifo.state, FifoState, replica), Order::Acquire, Scope::Gpu) }
+    unsafe { arch::load_u64(field!(fifo.state, FifoState, replica), order, Scope::Gpu) }
 }
 
 /// The true tail, across the bus. Pairs with the host's release of it.
@@ -87,7 +87,7 @@ unsafe fn refresh(fifo: FifoHandle, least: u64) -> u64 {
     let lock = field!(fifo.state, FifoState, refreshing);
     // SAFETY: the caller vouches for the FIFO.
     unsafe {
-        let known = replica(fifo);
+        let known = replica(fifo, Order::Acquire);
         if known >= least || arch::replace_u64(lock, 0, 1) != 0 {
             return known;
         }

@@ -22,15 +22,14 @@ fn trigger_run(
     like: ProxyTrigger,
     command: impl Fn(ProxyTrigger) -> Option<(Command, u64)>,
 ) -> (u32, u64) {
-    // Copies, so that they stay in registers.
-    let (mut triggers, mut total) = (*fifo, 0);
+    let (mut row, mut total) = (fifo.row(most.into()), 0);
     let count = ring.extend(most, || {
-        let (command, bytes) = command(triggers.peek().filter(|trigger| trigger.resembles(like))?)?;
-        triggers.advance();
+        let (command, bytes) = command(row.peek().filter(|trigger| trigger.resembles(like))?)?;
+        row.advance();
         total += bytes;
         Some(command)
     });
-    *fifo = triggers;
+    fifo.catch_up(row);
     (count, total)
 }
 
@@ -43,6 +42,7 @@ fn gfd_run(
     like: &Gfd,
     command: impl Fn(&Gfd) -> Option<Command>,
 ) -> (u32, u64) {
+    // A copy, so that it stays in registers.
     let (mut queue, mut total) = (*consumer, 0);
     let count = ring.extend(most, || {
         let gfd = queue.peek();
@@ -108,6 +108,7 @@ impl Proxy {
                 _ => (0, 0),
             };
             router.repeated(index, &request, count);
+            router.local.ring.show_if_many();
             self.bytes = self.bytes.wrapping_add(request.transfer.bytes() + bytes);
             self.operations += u64::from(count + 1);
             left -= count + 1;
@@ -165,6 +166,7 @@ impl Proxy {
                 _ => (0, 0),
             };
             router.repeated(index, &request, count);
+            router.local.ring.show_if_many();
             self.bytes = self.bytes.wrapping_add(request.transfer.bytes() + bytes);
             self.operations += u64::from(count + 1);
             left -= count + 1;

@@ -119,6 +119,7 @@ impl Proxy {
             return false;
         }
         self.try_step(thorough).unwrap_or_else(|finding| {
+            self.router.local.ring.show();
             self.health.raise(*finding);
             false
         })
@@ -128,6 +129,7 @@ impl Proxy {
     fn try_step(&mut self, thorough: bool) -> Result<bool, Box<Finding>> {
         let before = self.operations;
         if self.router.local.ring.has_room() {
+            self.router.local.ring.gather();
             if self.triggers.peek().is_some() {
                 self.drain_triggers()?;
             }

@@ -118,6 +118,7 @@ impl Router {
             self.close_batches();
             busy = true;
         }
+        self.local.ring.show();
         if let Some(remote) = &mut self.remote {
             busy |= remote.progress(&mut self.local, windows)?;
         }

@@ -6,6 +6,9 @@ use outrigger_shared::command::{Command, RING_SLOTS};
 use std::collections::VecDeque;
 
 const SLOT: u64 = size_of::<Command>() as u64;
+const NO_GATE: u64 = u64::MAX;
+/// A mover has enough to do with this many commands, and need not wait for more.
+const MOST_GATHERED: u64 = 32;
 
 #[inline(always)]
 fn slot(slots: u64, position: u64) -> u64 {
@@ -34,13 +37,24 @@ pub(crate) struct CommandWriter {
     /// A copy of the mover's count. A stale one only understates the room.
     done: u64,
     overflow: VecDeque<Command>,
+    /// The position whose command [`Self::gather`] holds back, and that command once it is pushed.
+    gate: u64,
+    held: Option<Command>,
 }
 
 impl CommandWriter {
     /// # Safety
     /// `slots` must be a zeroed ring inside the mailbox's region, with no other writer.
     pub unsafe fn new(slots: u64, mailbox: Mailbox) -> Self {
-        Self { slots, mailbox, written: 0, done: 0, overflow: VecDeque::new() }
+        Self {
+            slots,
+            mailbox,
+            written: 0,
+            done: 0,
+            overflow: VecDeque::new(),
+            gate: NO_GATE,
+            held: None,
+        }
     }
 
     /// Commands pushed.
@@ -72,9 +86,36 @@ impl CommandWriter {
 
     #[inline(always)]
     fn write(&mut self, command: Command) {
-        // SAFETY: the callers have checked that there is room.
-        unsafe { store(slot(self.slots, self.written), Command::lap(self.written), command) };
+        if self.written == self.gate {
+            self.held = Some(command);
+        } else {
+            // SAFETY: the callers have checked that there is room.
+            unsafe { store(slot(self.slots, self.written), Command::lap(self.written), command) };
+        }
         self.written += 1;
+    }
+
+    /// Holds back the next command, and so hides those behind it, until [`Self::show`]. A mover
+    /// that found a put without its signal would take twice as long over the two.
+    #[inline(always)]
+    pub fn gather(&mut self) {
+        self.gate = self.written;
+    }
+
+    #[inline(always)]
+    pub fn show(&mut self) {
+        let gate = std::mem::replace(&mut self.gate, NO_GATE);
+        if let Some(command) = self.held.take() {
+            // SAFETY: there was room for it when it was pushed.
+            unsafe { store(slot(self.slots, gate), Command::lap(gate), command) };
+        }
+    }
+
+    #[inline(always)]
+    pub fn show_if_many(&mut self) {
+        if self.written.saturating_sub(self.gate) >= MOST_GATHERED {
+            self.show();
+        }
     }
 
     /// Pushes what `next` gives, up to `most` commands or as many as lie in a row, and returns how many.

@@ -42,29 +42,35 @@ impl TriggerConsumer {
         self.tail
     }
 
-    /// A copy of the next trigger, without its lap bit.
+    /// Up to `most` slots from the tail on, as far as they lie in a row.
     #[inline(always)]
-    pub fn peek(&self) -> Option<ProxyTrigger> {
-        let slot = self.slot(self.tail);
-        // Pairs with the producer's fence and its single store of both words.
-        // SAFETY: the slot is in the ring.
-        let snd = unsafe { at_u64(slot + 8) }.load(Ordering::Acquire)
-            ^ ProxyTrigger::lap(self.tail, self.fifo.size);
-        // SAFETY: as above.
-        let fst = || unsafe { at_u64(slot) }.load(Ordering::Relaxed);
-        (snd & ProxyTrigger::LAP == 0).then(|| ProxyTrigger { fst: fst(), snd })
+    pub fn row(&self, most: u64) -> Row {
+        let (at, to_end) =
+            (self.slot(self.tail), self.fifo.size - (self.tail & (self.fifo.size - 1)));
+        Row {
+            at,
+            end: at + most.min(to_end) * SLOT,
+            lap: ProxyTrigger::lap(self.tail, self.fifo.size),
+        }
     }
 
-    /// Moves past the trigger that [`Self::peek`] has found. Its slot stays taken until [`Self::publish`].
+    /// Moves up to where `row` is. The slots stay taken until [`Self::publish`].
     #[inline(always)]
-    pub fn advance(&mut self) {
-        prefetch(self.slot(self.tail) + PREFETCH_BYTES);
-        self.tail += 1;
+    pub fn catch_up(&mut self, row: Row) {
+        self.tail += (row.at - self.slot(self.tail)) / SLOT;
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<ProxyTrigger> {
+        self.row(1).peek()
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<ProxyTrigger> {
-        self.peek().inspect(|_| self.advance())
+        let mut row = self.row(1);
+        let trigger = row.next()?;
+        self.catch_up(row);
+        Some(trigger)
     }
 
     /// Frees the slots popped so far. Pairs with the producers' acquire of the tail.
@@ -72,5 +78,44 @@ impl TriggerConsumer {
     pub fn publish(&self) {
         // SAFETY: the creator vouched for the tail.
         unsafe { at_u64(self.fifo.tail) }.store(self.tail, Ordering::Release);
+    }
+}
+
+/// A place in a FIFO, small enough that a loop keeps it in registers.
+pub(crate) struct Row {
+    at: u64,
+    end: u64,
+    lap: u64,
+}
+
+impl Row {
+    /// A copy of the next trigger, without its lap bit.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<ProxyTrigger> {
+        if self.at == self.end {
+            return None;
+        }
+        // Pairs with the producer's fence and its single store of both words.
+        // SAFETY: the slot is in the ring.
+        let snd = unsafe { at_u64(self.at + 8) }.load(Ordering::Acquire) ^ self.lap;
+        // SAFETY: as above.
+        let fst = || unsafe { at_u64(self.at) }.load(Ordering::Relaxed);
+        (snd & ProxyTrigger::LAP == 0).then(|| ProxyTrigger { fst: fst(), snd })
+    }
+
+    /// Moves past the trigger that [`Self::peek`] has found.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        prefetch(self.at + PREFETCH_BYTES);
+        self.at += SLOT;
+    }
+}
+
+impl Iterator for Row {
+    type Item = ProxyTrigger;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<ProxyTrigger> {
+        self.peek().inspect(|_| self.advance())
     }
 }

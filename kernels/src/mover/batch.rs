@@ -1,8 +1,9 @@
 //! One batch of commands, a thread for each: copies first, then adds wave by wave, then credit.
 
+use super::WARP;
 use super::copy::{self, Table};
-use super::desk::{Desk, DeskLayout, Ring, workers};
-use super::{WARP, help};
+use super::desk::{Desk, DeskLayout, Ring, copiers, workers};
+use super::help::{self, Gang};
 use outrigger_device::internal::arch::{self, Scope, fence};
 use outrigger_shared::command::{Command, kind};
 use outrigger_shared::field;
@@ -72,7 +73,7 @@ fn running_sum(mut value: u32) -> u32 {
 
 #[inline(always)]
 fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
-    let shared = pieces > UNSHARED_PIECES * (workers() / 32);
+    let shared = pieces > UNSHARED_PIECES * copiers();
     (
         Table(if shared {
             field!(state, RankState, table)
@@ -83,29 +84,37 @@ fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
     )
 }
 
-/// All workers copy the pieces of one command, of which there are no more than warps.
-#[inline(always)]
+/// The copiers copy the pieces of one command, of which there are no more than copiers.
+#[inline(never)]
 pub unsafe fn copy_one(command: Command) {
-    if arch::thread() / 32 < copy::pieces(command) {
+    let copier = arch::thread() / 32 - 1;
+    if copier < copy::pieces(command) {
         // SAFETY: see the mover's doc.
-        unsafe { copy::piece_of(command, arch::thread() / 32) };
+        unsafe { copy::piece_of(command, copier) };
     }
     arch::sync_some(workers());
 }
 
-/// All workers copy the pieces in the table, with other blocks' help if there are many.
+/// All workers see to the pieces in the table, with other blocks' help if there are many.
 #[inline(never)]
 pub unsafe fn copy_together(state: u64, desk: Desk, pieces: u32) {
+    // SAFETY: see the mover's doc.
+    unsafe { take_part(state, desk, pieces, (arch::thread() / 32).checked_sub(1)) }
+}
+
+/// One warp's part in [`copy_together`].
+#[inline(always)]
+unsafe fn take_part(state: u64, desk: Desk, pieces: u32, copier: Option<u32>) {
     let (table, shared) = table(state, desk, pieces);
     // SAFETY: see the mover's doc.
     unsafe {
         if shared {
-            help::share_out(state, pieces, workers(), desk.scratch());
-        } else {
-            let mut piece = arch::thread() / 32;
+            let gang = Gang { threads: workers(), copiers: copiers(), copier };
+            help::share_out(state, pieces, gang, desk.scratch());
+        } else if let Some(mut piece) = copier {
             while piece < pieces {
                 table.copy_piece(table.row_end(), piece);
-                piece += workers() / 32;
+                piece += copiers();
             }
         }
     }
@@ -142,8 +151,8 @@ pub unsafe fn run<const WIDE: bool>(
         // The stores then travel while the warp counts.
         write_small(mine);
     }
-    let copiers = arch::ballot(WARP, my_pieces > 0);
-    let mut pieces = if copiers == 0 { 0 } else { arch::warp_sum(WARP, my_pieces) };
+    let copies = arch::ballot(WARP, my_pieces > 0);
+    let mut pieces = if copies == 0 { 0 } else { arch::warp_sum(WARP, my_pieces) };
     let adders = arch::ballot(WARP, mine && is(kind::ADD));
     let wave_starts = if adders == 0 {
         0
@@ -176,19 +185,19 @@ pub unsafe fn run<const WIDE: bool>(
             write_small(mine);
         }
 
-        if !WIDE && copiers.is_power_of_two() && pieces <= workers() / 32 {
-            let only = Command(arch::shuffle(WARP, command.0, copiers.trailing_zeros()));
-            order(desk, COPY_ONE, 0, only.0);
-            copy_one(only);
+        if !WIDE && copies.is_power_of_two() && pieces <= copiers() {
+            order(desk, COPY_ONE, 0, arch::shuffle(WARP, command.0, copies.trailing_zeros()));
+            arch::sync_some(workers());
         } else if pieces > 0 {
-            let end = earlier_pieces + if copiers == 0 { 0 } else { running_sum(my_pieces) };
+            let end = earlier_pieces + if copies == 0 { 0 } else { running_sum(my_pieces) };
             table(ring.state, desk, pieces).0.enter(command, end);
             if WIDE {
-                sync()
+                sync();
+                copy_together(ring.state, desk, pieces);
             } else {
-                order(desk, pieces.into(), ring.state, [0; 2])
+                order(desk, pieces.into(), ring.state, [0; 2]);
+                take_part(ring.state, desk, pieces, None);
             }
-            copy_together(ring.state, desk, pieces);
         }
         sync();
 

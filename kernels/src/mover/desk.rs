@@ -38,6 +38,12 @@ pub fn workers() -> u32 {
     arch::threads() - 32
 }
 
+/// The warps that copy pieces: every worker's but the conductor's.
+#[inline(always)]
+pub fn copiers() -> u32 {
+    workers() / 32 - 1
+}
+
 #[derive(Clone, Copy)]
 pub struct Ring {
     pub state: u64,

@@ -1,4 +1,4 @@
-//! Sharing a large batch between blocks. Each claims a piece for every one of its warps at a time.
+//! Sharing a large batch between blocks. Each claims a piece for every one of its copiers at a time.
 
 use super::copy::Table;
 use super::{WARP, peek};
@@ -7,10 +7,23 @@ use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
 use outrigger_shared::state::{Mailbox, RankState};
 
+/// In the place of a claim, and one of no pieces.
+const DISMISSED: u64 = u64::MAX;
+
+/// The threads of a block that work on a batch together.
+#[derive(Clone, Copy)]
+pub struct Gang {
+    pub threads: u32,
+    /// How many of their warps copy.
+    pub copiers: u32,
+    /// This warp's number among those.
+    pub copier: Option<u32>,
+}
+
 /// Opens the table to other blocks, copies with them, and waits for the pieces that they took.
 /// A block that has claimed is running, so that wait ends whether or not the boost ever starts.
 #[inline(always)]
-pub unsafe fn share_out(state: u64, pieces: u32, threads: u32, scratch: u64) {
+pub unsafe fn share_out(state: u64, pieces: u32, gang: Gang, scratch: u64) {
     let finished = field!(state, RankState, finished);
     // SAFETY: see the mover's doc.
     unsafe {
@@ -25,7 +38,7 @@ pub unsafe fn share_out(state: u64, pieces: u32, threads: u32, scratch: u64) {
             let mailbox = arch::read_8(field!(state, RankState, settings.0.mailbox));
             arch::store_u64(field!(mailbox, Mailbox, boost), arch::nanos(), Scope::System);
         }
-        help(state, threads, scratch);
+        help(state, gang, scratch, || false);
         // Pairs with each helper's fence before it reports.
         while arch::thread() == 0
             && arch::load_u64(finished, Order::Acquire, Scope::Gpu) < pieces.into()
@@ -35,54 +48,65 @@ pub unsafe fn share_out(state: u64, pieces: u32, threads: u32, scratch: u64) {
     }
 }
 
-/// Copies until nothing is left to claim. The batch cannot change while a block has yet to report.
+/// Copies until nothing is left to claim, or the block is dismissed, and returns whether it was.
+/// The batch cannot change while a block has yet to report.
 #[inline(always)]
-unsafe fn help(state: u64, threads: u32, scratch: u64) {
-    let (table, warps) = (Table(field!(state, RankState, table)), threads / 32);
-    let (mut copied, mut row_end, mut turn) = (0, 0, 0);
+unsafe fn help(state: u64, gang: Gang, scratch: u64, is_dismissed: impl Fn() -> bool) -> bool {
+    let (table, Gang { threads, copiers, copier }) = (Table(field!(state, RankState, table)), gang);
+    let (mut copied, mut row_end, mut turn, mut dismissed) = (0, 0, 0, false);
     // SAFETY: see the mover's doc.
     unsafe {
-        loop {
+        let last_claim = loop {
             if arch::thread() == 0 {
-                arch::write_8(
-                    scratch + turn,
-                    arch::acquire_add_u64(field!(state, RankState, claim), warps.into()),
-                );
+                // The answer counts a turn late, so that the claim need not wait for it.
+                let claim = match core::mem::replace(&mut dismissed, is_dismissed()) {
+                    true => DISMISSED,
+                    false => arch::acquire_add_u64(field!(state, RankState, claim), copiers.into()),
+                };
+                arch::write_8(scratch + turn, claim);
             }
             arch::sync_some(threads);
             let claim = arch::read_8(scratch + turn);
             let (first, pieces) = (claim as u32, (claim >> 32) as u32);
             if first >= pieces {
-                break;
+                break claim;
             }
-            if copied == 0 {
+            if copied == 0 && copier.is_some() {
                 row_end = table.row_end();
             }
-            if first + arch::thread() / 32 < pieces {
-                table.copy_piece(row_end, first + arch::thread() / 32);
+            if let Some(copier) = copier.filter(|copier| first + copier < pieces) {
+                table.copy_piece(row_end, first + copier);
             }
-            copied += warps.min(pieces - first);
+            copied += copiers.min(pieces - first);
             turn ^= 8;
-        }
+        };
         if arch::thread() == 0 && copied > 0 {
             // Pairs with the leader's acquire of `finished`.
             fence(Scope::Gpu);
             arch::add_u64(field!(state, RankState, finished), copied.into(), Scope::Gpu);
         }
+        last_claim == DISMISSED
     }
 }
 
 /// Helps whichever seat has an open batch, preferring `favourite`, until `leave` is true on some
 /// lane. One lane watches each seat; `leave` gets that seat's state and the nanoseconds spent idle.
+/// An open batch comes before `leave`, but not before `is_dismissed`.
 #[inline(always)]
 pub unsafe fn assist(
     seats: &Seats,
     favourite: u32,
     scratch: u64,
     nap: u32,
+    is_dismissed: impl Fn() -> bool,
     leave: impl Fn(u64, u64) -> bool,
 ) {
     let (lanes, chosen) = (WARP >> (32 - seats.own), scratch + 16);
+    let whole_block = Gang {
+        threads: arch::threads(),
+        copiers: arch::threads() / 32,
+        copier: Some(arch::thread() / 32),
+    };
     let watched = if arch::thread() < 32 { seats.state(arch::lane()) } else { 0 };
     // SAFETY: see the mover's doc.
     unsafe {
@@ -102,9 +126,9 @@ pub unsafe fn assist(
                 arch::relax(nap);
             }
             arch::sync_block();
-            match arch::read_8(chosen) {
-                0 => return,
-                state => help(state, arch::threads(), scratch),
+            let state = arch::read_8(chosen);
+            if state == 0 || help(state, whole_block, scratch, &is_dismissed) {
+                return;
             }
         }
     }

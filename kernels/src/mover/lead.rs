@@ -97,7 +97,7 @@ unsafe fn conduct(seats: &Seats, own_seat: u32, desk: Desk, resident: bool) {
             };
             let ring = Ring::of(seats.state(seat));
             if decide(|| take_lease(ring)) {
-                let position = serve(ring, desk, patience, batches);
+                let position = serve(ring.state, desk, patience, batches);
                 if arch::lane() == 0 {
                     return_lease(ring, position);
                 }
@@ -143,11 +143,38 @@ unsafe fn return_lease(ring: Ring, position: u64) {
 /// Runs commands until the duty is over, `patience` polls have found none, or `batches` have been
 /// run. Returns the next position.
 #[inline(always)]
-unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 {
+unsafe fn serve(state: u64, desk: Desk, patience: u32, mut batches: u32) -> u64 {
+    // SAFETY: see the mover's doc.
+    unsafe {
+        let mut position = peek(field!(state, RankState, position));
+        loop {
+            (position, batches) = serve_alone(state, desk, position, patience, batches);
+            if batches == 0 {
+                return position;
+            }
+            batch::order(desk, batch::STREAM, state, [position, 0]);
+            (position, batches) = (stream(state, desk, position), batches - 1);
+        }
+    }
+}
+
+/// [`serve`], until the ring is crowded. Returns the next position, and the batches left, or 0 if
+/// the turn is over.
+///
+/// It calls nothing and copies no piece, so it spills no register. Each fence empties the
+/// first-level cache, after which a reload would be a trip to memory.
+#[inline(never)]
+unsafe fn serve_alone(
+    state: u64,
+    desk: Desk,
+    mut position: u64,
+    patience: u32,
+    mut batches: u32,
+) -> (u64, u32) {
     let (lane, mut empty_polls, mut polled) = (arch::lane(), 0, 32);
     // SAFETY: see the mover's doc.
     unsafe {
-        let mut position = peek(field!(ring.state, RankState, position));
+        let ring = Ring::of(state);
         while batches > 0
             && empty_polls < patience
             && arch::ballot(WARP, sentry::is_over(desk)) == 0
@@ -159,13 +186,10 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
                 empty_polls += 1;
                 arch::relax(0);
                 continue;
+            } else if count == 32 {
+                return (position, batches);
             }
-            if count < 32 {
-                position += u64::from(batch::run::<false>(ring, desk, position, command, count));
-            } else {
-                batch::order(desk, batch::STREAM, ring.state, [position, 0]);
-                position = stream(ring.state, desk, position);
-            }
+            position += u64::from(batch::run::<false>(ring, desk, position, command, count));
             (batches, empty_polls) = (batches - 1, 0);
             polled = match count {
                 _ if count == polled => 32,
@@ -173,7 +197,7 @@ unsafe fn serve(ring: Ring, desk: Desk, patience: u32, mut batches: u32) -> u64 
                 _ => polled,
             };
         }
-        position
+        (position, 0)
     }
 }
 

@@ -73,16 +73,24 @@ pub unsafe fn mover(_: Comm, seats: Seats, blocks: u32, longest: u64) {
         let epoch = if arch::thread() == 0 { count_start() } else { 0 };
         let (start, fetcher, due) = (arch::nanos(), Fetcher::new(state), Cell::new(false));
         loop {
-            help::assist(&seats, seat, desk.scratch(), 0, |_, _| {
-                if arch::thread() != 0 {
-                    return false;
-                }
-                let (stopped, fault) = (peek(stops), peek(field!(state, RankState, fault)));
-                let wanted = part == 1 && fetcher.is_due();
-                let over = (stopped >= epoch) | (fault != 0) | (arch::nanos() - start > longest);
-                due.set(wanted && !over);
-                wanted | over
-            });
+            help::assist(
+                &seats,
+                seat,
+                desk.scratch(),
+                0,
+                || false,
+                |_, _| {
+                    if arch::thread() != 0 {
+                        return false;
+                    }
+                    let (stopped, fault) = (peek(stops), peek(field!(state, RankState, fault)));
+                    let wanted = part == 1 && fetcher.is_due();
+                    let over =
+                        (stopped >= epoch) | (fault != 0) | (arch::nanos() - start > longest);
+                    due.set(wanted && !over);
+                    wanted | over
+                },
+            );
             if !fetcher.fetch(due.get(), field!(desk.0, DeskLayout, totals)) {
                 return;
             }
@@ -99,12 +107,14 @@ pub unsafe fn boost(_: Comm, seats: Seats, generation: u64) {
     let lanes = WARP >> (32 - seats.own);
     // SAFETY: see the module's doc.
     unsafe {
-        // All blocks leave together, or the few that were last would stand in the next boost's way.
+        // All blocks leave together, even from a batch that has just opened: the few that had
+        // joined it would copy it alone, with the next boost queued behind them.
         help::assist(
             &seats,
             arch::block() % seats.own.max(1),
             scratch,
             BOOST_NAP_NANOS,
+            || peek(closed) == generation,
             |state, idle| {
                 let (lease, last_closed) = (peek(field!(state, RankState, lease)), peek(closed));
                 let leave = (arch::ballot(lanes, lease != 0) == 0) | (idle > BOOST_LINGER_NANOS);

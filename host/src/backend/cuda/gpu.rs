@@ -65,6 +65,17 @@ fn text_of(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// It looks for a context first, because compute-sanitizer reports every call that fails.
+fn current_ordinal() -> Option<u32> {
+    let (mut context, mut ordinal) = (ptr::null_mut(), 0);
+    // SAFETY: each call writes one value.
+    unsafe {
+        call!(cuCtxGetCurrent(&raw mut context)).ok().filter(|()| !context.is_null())?;
+        call!(cuCtxGetDevice(&raw mut ordinal)).ok()?;
+    }
+    Some(ordinal as u32)
+}
+
 impl Gpu {
     /// The number of GPUs, if there are any.
     pub fn count() -> Result<u32> {
@@ -83,11 +94,8 @@ impl Gpu {
     /// Without an ordinal, the GPU of the thread's current context, or else the first.
     pub fn open(ordinal: Option<u32>) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        let (count, mut current) = (Self::count()?, 0);
-        let ordinal = ordinal.unwrap_or_else(|| {
-            // SAFETY: without a current context this fails, and writes nothing.
-            unsafe { call!(cuCtxGetDevice(&raw mut current)) }.map_or(0, |()| current as u32)
-        });
+        let count = Self::count()?;
+        let ordinal = ordinal.or_else(current_ordinal).unwrap_or(0);
         if ordinal >= count {
             return Err(Error::unavailable(format!(
                 "there is no GPU {ordinal}: this process sees {count}"
