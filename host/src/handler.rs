@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 /// The tail has the first line of the pinned memory to itself.
 const SLOTS_OFFSET: u64 = 128;
 /// The tail is published after at most this many messages, or when there are no more.
-const BATCH: u64 = 512;
+const BATCH: u64 = 1024;
 /// Batches grow only while they take less than this, so a slow closure's every return shows.
 const QUICK: Duration = Duration::from_millis(1);
 /// How long a drop waits for a closure that may be stuck, once the communicator has faulted.

@@ -25,6 +25,8 @@ use std::sync::Arc;
 /// A step polls every queue that has had work lately, and this many of the others.
 const COLD_QUEUES_PER_STEP: usize = 4;
 const STEPS_TO_COOL: u32 = 1 << 14;
+/// A step that has found fewer than this in several queues looks again.
+const FEW_OPERATIONS: u64 = 10;
 
 /// What a communicator's proxy has handled so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,19 +131,13 @@ impl Proxy {
     fn try_step(&mut self, thorough: bool) -> Result<bool, Box<Finding>> {
         let before = self.operations;
         if self.router.local.ring.has_room() {
-            self.router.local.ring.gather();
-            if self.triggers.peek().is_some() {
-                self.drain_triggers()?;
-            }
             self.warm_queues(if thorough { self.queues.len() } else { COLD_QUEUES_PER_STEP });
-            let mut index = 0;
-            while let Some(&lane) = self.hot.get(index) {
-                if self.drain_queue(lane)? {
-                    index += 1;
-                } else {
-                    self.hot.swap_remove(index);
-                }
+            // Posts to several queues arrive over a moment, and the mover is quicker with all at once.
+            let several = self.hot.len() > 1;
+            if several {
+                self.router.local.ring.gather();
             }
+            while self.drain_hot()? && several && self.operations - before < FEW_OPERATIONS {}
         }
         let was_deferring = self.router.local.horizon().is_none();
         let busy = self.router.finish_step(&self.windows)?;
@@ -154,6 +150,23 @@ impl Proxy {
         }
         self.release_windows();
         Ok(busy || self.operations != before)
+    }
+
+    /// Polls the FIFO and each hot queue once, and returns whether any had something.
+    #[inline]
+    fn drain_hot(&mut self) -> Result<bool, Box<Finding>> {
+        let (before, mut index) = (self.operations, 0);
+        if self.triggers.peek().is_some() {
+            self.drain_triggers()?;
+        }
+        while let Some(&lane) = self.hot.get(index) {
+            if self.drain_queue(lane)? {
+                index += 1;
+            } else {
+                self.hot.swap_remove(index);
+            }
+        }
+        Ok(self.operations != before)
     }
 
     #[inline]

@@ -87,6 +87,7 @@ impl CommandWriter {
     #[inline(always)]
     fn write(&mut self, command: Command) {
         if self.written == self.gate {
+            prefetch_to_write(slot(self.slots, self.written));
             self.held = Some(command);
         } else {
             // SAFETY: the callers have checked that there is room.
@@ -96,7 +97,7 @@ impl CommandWriter {
     }
 
     /// Holds back the next command, and so hides those behind it, until [`Self::show`]. A mover
-    /// that found a put without its signal would take twice as long over the two.
+    /// that found only some of them would need a second batch, and a second poll.
     #[inline(always)]
     pub fn gather(&mut self) {
         self.gate = self.written;

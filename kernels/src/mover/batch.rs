@@ -1,9 +1,9 @@
 //! One batch of commands, a thread for each: copies first, then adds wave by wave, then credit.
 
-use super::WARP;
 use super::copy::{self, Table};
 use super::desk::{Desk, DeskLayout, Ring, copiers, workers};
 use super::help::{self, Gang};
+use super::{WARP, fetch};
 use outrigger_device::internal::arch::{self, Scope, fence};
 use outrigger_shared::command::{Command, kind};
 use outrigger_shared::field;
@@ -182,6 +182,10 @@ pub unsafe fn run<const WIDE: bool>(
                 (Tally(sum_below(last_warp + 1, total)), sum_below(last_warp + 1, total >> 32));
             my_wave += if all.has_adds() { Tally(sum_below(warp, total)).waves() } else { 0 };
             earlier_pieces = if pieces > 0 { sum_below(warp, total >> 32) } else { 0 };
+            if all.commands() == workers() && arch::thread() == 0 {
+                // Before the batch runs, or the fetcher would race the leader for the next one.
+                fetch::ask(ring.state, position + u64::from(workers()));
+            }
             write_small(mine);
         }
 

@@ -77,6 +77,10 @@ unsafe fn help(state: u64, gang: Gang, scratch: u64, is_dismissed: impl Fn() -> 
             if let Some(copier) = copier.filter(|copier| first + copier < pieces) {
                 table.copy_piece(row_end, first + copier);
             }
+            if copiers < threads / 32 {
+                // Or the first thread, with nothing to copy, would claim what idle blocks could take.
+                arch::sync_some(threads);
+            }
             copied += copiers.min(pieces - first);
             turn ^= 8;
         };

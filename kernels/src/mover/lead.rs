@@ -216,8 +216,6 @@ unsafe fn stream(state: u64, desk: Desk, mut position: u64) -> u64 {
             position += u64::from(count);
             if count < FEW {
                 break;
-            } else if count == workers() && arch::thread() == 0 {
-                fetch::ask(state, position);
             }
         }
     }

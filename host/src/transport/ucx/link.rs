@@ -7,10 +7,9 @@ use super::wire::{EAGER_LIMIT, FRAME_LIMIT, Malformed, UNACKED_LIMIT};
 use crate::transport::Local;
 use std::collections::VecDeque;
 
-/// A peer may hold one part in this many of the memory that no other peer holds. So stalled peers
-/// take less and less, and `n` busy ones each get one part in `n + 7` of the pool.
-const SHARES: usize = 8;
-/// A peer's share is cut into this many frames, so that filling, sending and emptying overlap.
+/// A peer on its own may hold one part in this many of the pool.
+const SHARES: usize = 4;
+/// A peer's share is cut into at least this many frames, so that filling, sending and emptying overlap.
 const PIPELINE: usize = 4;
 /// With this many frames unacknowledged, a draft stays open until it is full.
 const BATCH_AFTER: u64 = 8;
@@ -74,7 +73,8 @@ impl Link {
     #[inline(never)]
     fn start_draft(&mut self, pool: &mut Pool, local: &mut Local) {
         self.seal(pool, local);
-        let share = (pool.free() + self.held) / SHARES;
+        // It falls with the square of what other peers leave, so stalled ones never take it all.
+        let share = (pool.free() + self.held).pow(2) / pool.size() / SHARES;
         let size = (share / PIPELINE).clamp(draft::SMALLEST, FRAME_LIMIT);
         if self.held == 0 || self.held + size <= share {
             self.draft = pool.take_up_to(draft::SMALLEST, size).map(Draft::new);

@@ -34,12 +34,17 @@ pub struct Pool {
     /// Sorted, and never touching.
     gaps: Vec<std::ops::Range<usize>>,
     free: usize,
+    size: usize,
 }
 
 impl Pool {
     pub fn new(start: usize, len: usize) -> Self {
         assert!(start.is_multiple_of(GRAIN) && len.is_multiple_of(GRAIN));
-        Self { gaps: std::iter::once(start..start + len).collect(), free: len }
+        Self { gaps: std::iter::once(start..start + len).collect(), free: len, size: len }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     pub fn free(&self) -> usize {

@@ -78,7 +78,8 @@ fn a_peer_without_the_key_changes_nothing_and_stops_nobody() {
 #[test]
 #[ignore = "needs UCX"]
 fn a_peer_that_goes_is_named_whenever_that_is() {
-    for steps in [None, Some(0), Some(3)] {
+    // At some of these steps a frame is partly sent.
+    for steps in [None].into_iter().chain((0..8).map(Some)) {
         let mut nodes = job(&[KEY; 2], 32 * MIB);
         if steps.is_some() {
             nodes[0].post_on(0, signalled(1, Transfer::None, 0));

@@ -32,9 +32,10 @@ pub fn tcp_defaults() -> &'static [&'static CStr] {
     const DEFAULTS: [&CStr; 3] = [
         // A blocking connect to a host that is cut off would stop the proxy for minutes.
         c"UCX_TCP_CONN_NB=yes",
-        // Each segment is a system call, and UCX's own size is 8 KiB.
-        c"UCX_TCP_TX_SEG_SIZE=256K",
-        c"UCX_TCP_RX_SEG_SIZE=256K",
+        // Two segments hold a frame. Smaller ones are more system calls, and a larger one
+        // would not stay in the receiver's cache until UCX has copied it out.
+        c"UCX_TCP_TX_SEG_SIZE=520K",
+        c"UCX_TCP_RX_SEG_SIZE=520K",
     ];
     // The two sizes must agree, so a user who sets one chooses both.
     let sized = [c"TCP_TX_SEG_SIZE", c"TCP_RX_SEG_SIZE"].into_iter().any(environment::is_set);
@@ -78,6 +79,30 @@ impl Context {
         };
         api.check("start (check UCX_TLS and UCX_NET_DEVICES against `ucx_info -d`)", status)?;
         Ok(Self { api, handle, memory: ptr::null_mut() })
+    }
+
+    /// Each `transport/device` that a worker could use.
+    pub fn resources(&self) -> Result<Vec<String>, UcxError> {
+        // UCP has no query for its resources: it only prints them.
+        let (mut buffer, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the context is live. Closing the stream leaves a C string in `buffer`, ours to free.
+        let printed = unsafe {
+            let stream = libc::open_memstream(&raw mut buffer, &raw mut len);
+            if stream.is_null() {
+                return Err(UcxError::Call {
+                    action: "list its devices",
+                    status: "no memory".into(),
+                });
+            }
+            (self.api.ucp_context_print_info)(self.handle, stream);
+            libc::fclose(stream);
+            let printed = CStr::from_ptr(buffer).to_string_lossy().into_owned();
+            libc::free(buffer.cast());
+            printed
+        };
+        let resources = printed.lines().filter(|line| line.contains(" resource "));
+        let names = resources.filter_map(|line| line.split_whitespace().last().map(String::from));
+        Ok(names.collect())
     }
 
     /// Registers the buffer that every message is sent from and received into.

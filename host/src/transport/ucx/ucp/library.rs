@@ -1,9 +1,10 @@
 //! Loads `libucp` once, and keeps it from changing the process around it.
 
-use std::env;
 use std::error::Error;
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
+use std::{env, fs, mem};
 
 use libloading::Library;
 
@@ -59,12 +60,34 @@ fn missing(error: libloading::Error) -> UcxError {
     UcxError::Missing(error.source().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
+/// The shared library that holds `function`.
+fn file_of(function: *const c_void) -> Option<OsString> {
+    // SAFETY: the structure is four pointers, and on success the first is to a C string.
+    unsafe {
+        let mut found = mem::zeroed::<libc::Dl_info>();
+        (libc::dladdr(function, &raw mut found) != 0)
+            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).to_owned())
+    }
+}
+
 impl Api {
     pub fn version(&self) -> (u32, u32, u32) {
         let (mut major, mut minor, mut release) = (0, 0, 0);
         // SAFETY: the three pointers are to live integers.
         unsafe { (self.ucp_get_version)(&mut major, &mut minor, &mut release) };
         (major, minor, release)
+    }
+
+    /// Whether UCT was built with its assertions, as Debian's is. In doubt, it was.
+    pub fn has_assertions(&self) -> bool {
+        // No call tells, but the text of an assertion is in the library only if it is checked.
+        const ASSERTION: &[u8] = b"comp->count > 0";
+        static FOUND: OnceLock<bool> = OnceLock::new();
+        *FOUND.get_or_init(|| {
+            let image =
+                file_of(self.uct_iface_close as *const c_void).and_then(|file| fs::read(file).ok());
+            image.is_none_or(|image| image.windows(ASSERTION.len()).any(|text| text == ASSERTION))
+        })
     }
 
     /// Turns a status into a `Result`; `action` completes "UCX could not".

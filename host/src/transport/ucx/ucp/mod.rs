@@ -5,6 +5,7 @@
 
 mod callbacks;
 mod context;
+mod datatype;
 mod environment;
 mod library;
 mod survey;

@@ -19,6 +19,7 @@ pub type StatusPtr = *mut c_void;
 
 pub const OK: Status = 0;
 pub const IN_PROGRESS: Status = 1;
+pub const ERR_MESSAGE_TRUNCATED: Status = -9;
 pub const ERR_LAST: Status = -100;
 
 pub const PARAM_FEATURES: u64 = 1 << 0;
@@ -97,6 +98,7 @@ pub struct MemMapParams {
 
 pub const OP_CALLBACK: u32 = 1 << 1;
 pub const OP_USER_DATA: u32 = 1 << 2;
+pub const OP_DATATYPE: u32 = 1 << 3;
 pub const OP_FLAGS: u32 = 1 << 4;
 pub const OP_MEMORY_TYPE: u32 = 1 << 6;
 pub const OP_MEMH: u32 = 1 << 8;
@@ -111,7 +113,7 @@ pub struct RequestParams {
     request: Handle,
     /// A union of callbacks; the operation decides which.
     pub callback: *const c_void,
-    datatype: u64,
+    pub datatype: u64,
     pub user_data: Handle,
     reply_buffer: Handle,
     pub memory_type: c_int,
@@ -148,6 +150,17 @@ pub struct AmRecvParams {
     reply_ep: Handle,
 }
 
+/// `ucp_generic_dt_ops_t`. Each call after a start is given what that returned.
+#[repr(C)]
+pub struct DatatypeOps {
+    pub start_pack: unsafe extern "C" fn(context: Handle, buffer: Handle, count: usize) -> Handle,
+    pub start_unpack: unsafe extern "C" fn(context: Handle, buffer: Handle, count: usize) -> Handle,
+    pub packed_size: unsafe extern "C" fn(Handle) -> usize,
+    pub pack: unsafe extern "C" fn(Handle, offset: usize, to: *mut u8, room: usize) -> usize,
+    pub unpack: unsafe extern "C" fn(Handle, offset: usize, from: *const u8, len: usize) -> Status,
+    pub finish: unsafe extern "C" fn(Handle),
+}
+
 // What a C compiler makes of the header on a 64-bit target.
 const _: () = {
     assert!(size_of::<Params>() == 80 && offset_of!(Params, estimated_num_eps) == 56);
@@ -156,6 +169,7 @@ const _: () = {
     assert!(size_of::<MemMapParams>() == 40 && offset_of!(MemMapParams, memory_type) == 32);
     assert!(size_of::<RequestParams>() == 72 && offset_of!(RequestParams, memh) == 64);
     assert!(size_of::<AmHandlerParams>() == 32);
+    assert!(size_of::<DatatypeOps>() == 48 && offset_of!(DatatypeOps, unpack) == 32);
 };
 
 macro_rules! functions {
@@ -179,6 +193,7 @@ macro_rules! functions {
 
 functions! {
     fn ucs_status_string(Status) -> *const c_char;
+    fn uct_iface_close(Handle);
     fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     fn ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
     fn ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
@@ -188,6 +203,7 @@ functions! {
     fn ucp_context_print_info(Handle, *mut libc::FILE);
     fn ucp_mem_map(Handle, *const MemMapParams, *mut Handle) -> Status;
     fn ucp_mem_unmap(Handle, Handle) -> Status;
+    fn ucp_dt_create_generic(*const DatatypeOps, Handle, *mut u64) -> Status;
     fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
     fn ucp_worker_destroy(Handle);
     fn ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> Status;

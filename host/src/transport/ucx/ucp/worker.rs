@@ -2,6 +2,7 @@
 
 use super::callbacks::{self, Inbox, Operation};
 use super::context::{self, Context, Reach};
+use super::datatype::Datatypes;
 use super::sys::{self, Handle};
 use super::{UcxError, environment};
 use crate::descriptors::Reservation;
@@ -30,6 +31,7 @@ pub struct Worker {
     addresses: Arc<[Vec<u8>]>,
     endpoints: HashMap<Rank, Handle>,
     inbox: Rc<Inbox>,
+    datatypes: Datatypes,
     context: Context,
     _sockets: Reservation,
 }
@@ -66,6 +68,7 @@ impl Worker {
             addresses,
             endpoints,
             inbox: Rc::new(Inbox { api, events, peers }),
+            datatypes: Datatypes::new(&context),
             context,
             _sockets: sockets,
         };
@@ -122,6 +125,7 @@ impl Worker {
         let params = sys::EpParams {
             field_mask: sys::EP_REMOTE_ADDRESS | sys::EP_ERR_HANDLING_MODE | sys::EP_ERR_HANDLER,
             address: self.addresses[peer.index()].as_ptr(),
+            // Without it TCP would save a copy, but UCX may abort or hang when a peer dies.
             err_mode: sys::ERR_HANDLING_MODE_PEER,
             err_callback: callbacks::on_error,
             err_arg: Rc::as_ptr(&self.inbox).cast_mut().cast(),
@@ -164,10 +168,9 @@ impl Carrier for Worker {
                 return self.inbox.events.borrow_mut().push_back(ended);
             }
         };
-        let (body, len, flags) = match &cargo {
-            Cargo::None => (ptr::null_mut(), 0, sys::AM_SEND_EAGER),
-            Cargo::Eager(block) => (block.as_ptr(), block.len(), sys::AM_SEND_EAGER),
-            Cargo::Offered(block) => (block.as_ptr(), block.len(), sys::AM_SEND_RNDV),
+        let flags = match cargo {
+            Cargo::None | Cargo::Eager(_) => sys::AM_SEND_EAGER,
+            Cargo::Offered(_) => sys::AM_SEND_RNDV,
         };
         let (operation, mut params) = self.begin(peer, Errand::Send(cargo), header);
         params.op_attr_mask |= sys::OP_FLAGS;
@@ -176,24 +179,32 @@ impl Carrier for Worker {
         // SAFETY: the operation owns the header and the block, and lives until the send ends.
         unsafe {
             let header = (&raw const (*operation).header).cast();
+            let (body, count) = match &(*operation).errand {
+                Errand::Send(Cargo::Eager(block) | Cargo::Offered(block)) => {
+                    self.datatypes.source(block, &mut params)
+                }
+                _ => (ptr::null_mut(), 0),
+            };
             let started =
-                send(endpoint, MESSAGE_ID, header, size_of::<RawHeader>(), body, len, &params);
+                send(endpoint, MESSAGE_ID, header, size_of::<RawHeader>(), body, count, &params);
             callbacks::finish_if_ended(operation, started);
         }
     }
 
     unsafe fn fetch(&mut self, peer: Rank, offer: Offer, sequence: u64, into: Block) {
-        let (buffer, descriptor) = (into.as_ptr(), ptr::with_exposed_provenance_mut(offer.ticket));
+        let descriptor = ptr::with_exposed_provenance_mut(offer.ticket);
         let (operation, mut params) =
             self.begin(peer, Errand::Fetch { sequence, into }, RawHeader::zeroed());
         params.callback = callbacks::on_fetched as *const c_void;
         // SAFETY: the caller vouches for the offer, and the operation owns the block.
         unsafe {
+            let Errand::Fetch { into, .. } = &(*operation).errand else { unreachable!() };
+            let (buffer, count) = self.datatypes.destination(into, offer.len, &mut params);
             let started = (self.context.api.ucp_am_recv_data_nbx)(
                 self.handle,
                 descriptor,
                 buffer,
-                offer.len,
+                count,
                 &params,
             );
             callbacks::finish_if_ended(operation, started);
