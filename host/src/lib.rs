@@ -93,7 +93,7 @@ pub use report::{Report, Waiter};
 pub use settings::{Backend, Mover, Transport};
 pub use window::Window;
 
-/// For Outrigger's command line, which is released together with this crate.
+/// For Outrigger's command line, tests and fuzz targets, which change together with this crate.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::communicator::{await_kernels, with_proxy_stopped};
