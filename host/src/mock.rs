@@ -26,7 +26,7 @@ const MARGIN: u64 = 256;
 /// Rank 0 of a job, with no thread and no kernel.
 pub struct MockGpu {
     pub(crate) proxy: Proxy,
-    commands: CommandReader,
+    pub(crate) commands: CommandReader,
     health: Arc<Health>,
     handle: CommHandle,
     head: u64,
