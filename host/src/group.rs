@@ -29,7 +29,26 @@ struct Group {
 }
 
 thread_local! {
-    static GROUP: RefCell<Group> = RefCell::default();
+    /// It has no destructor, so that those of the user's thread-local variables can make calls.
+    static GROUP: ManuallyDrop<RefCell<Group>> = ManuallyDrop::default();
+    static SWEEPER: Sweeper = const { Sweeper };
+}
+
+fn with_group<T>(act: impl FnOnce(&mut Group) -> T) -> T {
+    GROUP.with(|group| act(&mut group.borrow_mut()))
+}
+
+/// Cancels the group that its thread leaves open.
+struct Sweeper;
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        if is_open() {
+            fail(&Error::Invalid("the group's thread ended before the group did".into()));
+            with_group(|group| (group.depth, group.floor) = (1, 0));
+            let _cancelled = group_end();
+        }
+    }
 }
 
 impl Group {
@@ -89,15 +108,16 @@ impl Group {
 
 /// Starts a group on this thread. Groups nest; see [`group`].
 pub fn group_start() {
-    GROUP.with_borrow_mut(|group| group.depth += 1);
+    with_group(|group| group.depth += 1);
     recorded::open();
+    let _gone_if_the_thread_is_ending = SWEEPER.try_with(|_| ());
 }
 
 /// Ends this thread's innermost group. The outermost end submits what was recorded or, if any
 /// call in the group failed, cancels all of it and returns that error.
 pub fn group_end() -> Result<()> {
     let ended = watch(|| {
-        GROUP.with_borrow_mut(|group| {
+        with_group(|group| {
             if group.depth == group.floor {
                 return Err(Error::Invalid("group_end without a group_start".into()));
             }
@@ -109,11 +129,11 @@ pub fn group_end() -> Result<()> {
 }
 
 fn is_open() -> bool {
-    GROUP.with_borrow(|group| group.depth > 0)
+    with_group(|group| group.depth > 0)
 }
 
 fn fail(error: &Error) {
-    GROUP.with_borrow_mut(|group| {
+    with_group(|group| {
         if group.depth > 0 {
             group.error.get_or_insert_with(|| error.clone());
         }
@@ -128,13 +148,11 @@ struct Scope {
 impl Scope {
     fn start() -> Self {
         group_start();
-        GROUP.with_borrow_mut(|group| Self {
-            outer_floor: std::mem::replace(&mut group.floor, group.depth),
-        })
+        with_group(|group| Self { outer_floor: std::mem::replace(&mut group.floor, group.depth) })
     }
 
     fn unwind(&self) -> Result<()> {
-        let left_open = GROUP.with_borrow_mut(|group| {
+        let left_open = with_group(|group| {
             let own = std::mem::replace(&mut group.floor, self.outer_floor);
             std::mem::replace(&mut group.depth, own) != own
         });
@@ -203,7 +221,7 @@ pub(crate) fn enqueue(pending: Result<Pending>) -> Result<Launch> {
         let pending = pending?;
         let launch = pending.launch();
         match is_open() {
-            true => GROUP.with_borrow_mut(|group| group.record(pending)),
+            true => with_group(|group| group.record(pending)),
             false => launch::submit(vec![pending]),
         }?;
         Ok(launch)
@@ -215,28 +233,25 @@ pub(crate) fn announce(window: &Arc<Registration>) -> Result<()> {
     if !is_open() {
         return window.registry.announce_waiting();
     }
-    GROUP.with_borrow_mut(|group| group.windows.push(window.clone()));
+    with_group(|group| group.windows.push(window.clone()));
     Ok(())
 }
 
 /// Fails if the open group has calls of `member`, which no wait before its end could cover.
 pub(crate) fn check_submitted(member: &Arc<Member>) -> Result<()> {
-    let has_calls = |group: &RefCell<Group>| {
-        group.borrow().members.iter().any(|(known, _)| Arc::ptr_eq(known, member))
-    };
-    match GROUP.try_with(has_calls) {
-        Ok(true) => Err(Error::Invalid(
+    if with_group(|group| group.members.iter().any(|(known, _)| Arc::ptr_eq(known, member))) {
+        return Err(Error::Invalid(
             "the calls in a group start when the group ends; synchronize after that".into(),
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 /// Adds a send or receive to the open group, or to a group of its own.
 pub(crate) fn post(letter: Result<Letter>) -> Result<Launch> {
     group(|| {
         let letter = letter?;
-        GROUP.with_borrow_mut(|group| {
+        with_group(|group| {
             let batch = group.batch_of(&letter.member)?;
             batch.get_or_insert_with(|| Batch::new(&letter.member)).add(letter)
         })
@@ -246,7 +261,7 @@ pub(crate) fn post(letter: Result<Letter>) -> Result<Launch> {
 /// Creates the rank now, or records it if a group is open.
 pub(crate) fn create(creation: Creation) -> Result<()> {
     group(|| {
-        GROUP.with_borrow_mut(|group| match group.make_room() {
+        with_group(|group| match group.make_room() {
             Ok(()) => {
                 group.creations.push(creation);
                 Ok(())

@@ -3,6 +3,7 @@
 
 use crate::spans::Spans;
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 #[derive(Default)]
@@ -14,29 +15,29 @@ struct Recorded {
 }
 
 thread_local! {
-    static RECORDED: RefCell<Recorded> = RefCell::default();
+    /// Like the group, it has no destructor. It holds no memory while no group is open.
+    static RECORDED: ManuallyDrop<RefCell<Recorded>> = ManuallyDrop::default();
+}
+
+fn with_recorded<T>(act: impl FnOnce(&mut Recorded) -> T) -> T {
+    RECORDED.with(|recorded| act(&mut recorded.borrow_mut()))
 }
 
 pub(crate) fn open() {
-    RECORDED.with_borrow_mut(|recorded| recorded.is_open = true);
+    with_recorded(|recorded| recorded.is_open = true);
 }
 
 pub(crate) fn close() {
-    RECORDED.with_borrow_mut(|Recorded { is_open, unsorted, sorted }| {
-        (*is_open, *sorted) = Default::default();
-        unsorted.clear();
-    });
+    with_recorded(std::mem::take);
 }
 
 pub(crate) fn add(span: Range<u64>) {
-    RECORDED.with_borrow_mut(|recorded| recorded.unsorted.extend(recorded.is_open.then_some(span)));
+    with_recorded(|recorded| recorded.unsorted.extend(recorded.is_open.then_some(span)));
 }
 
 pub(crate) fn overlaps(span: &Range<u64>) -> bool {
-    let search = |recorded: &RefCell<Recorded>| {
-        let Recorded { unsorted, sorted, .. } = &mut *recorded.borrow_mut();
+    with_recorded(|Recorded { unsorted, sorted, .. }| {
         unsorted.drain(..).for_each(|span| sorted.insert(span));
         sorted.overlaps(span)
-    };
-    RECORDED.try_with(search).unwrap_or(false)
+    })
 }

@@ -61,7 +61,7 @@ impl Pair {
         self.values.iter().try_for_each(|values| values.assert_holds(&[1, 2, 3, 4]))
     }
 
-    fn assert_ran_once(&self) -> Result<()> {
+    pub fn assert_ran_once(&self) -> Result<()> {
         (0..2).try_for_each(|rank| self.values[rank].assert_holds(&[stirred(1, rank, 0), 4, 3, 3]))
     }
 

@@ -8,6 +8,7 @@ mod mistakes;
 mod moving;
 mod reducing;
 mod sequences;
+mod thread_ends;
 
 fn main() {
     let areas = [
@@ -18,6 +19,7 @@ fn main() {
         mistakes::tests(),
         groups::tests(),
         joins::tests(),
+        thread_ends::tests(),
     ];
     outrigger_tests::harness::main(areas.into_iter().flatten())
 }
