@@ -22,6 +22,9 @@ elif ! "${isolated[@]}" true; then
     exit 1
 fi
 
+# UCX's own segments of 8 KiB slow its later versions down, so it also runs with Outrigger's.
+segments=520K
+
 # Prints the messages a second for $2 messages of $1 bytes.
 theirs() {
     "${isolated[@]}" bash -c '
@@ -44,16 +47,20 @@ median() {
 
 # The size, ucx_perftest's count of messages, the ratio aimed at, and the flags.
 compare() {
-    local their_rates=() our_rates=() rate
+    local their_rates=() tuned_rates=() our_rates=() rate
     for _ in $(seq "$rounds"); do
         rate=$(theirs "$1" "$2") && their_rates+=("$rate") || exit 1
+        rate=$(UCX_TCP_TX_SEG_SIZE=$segments UCX_TCP_RX_SEG_SIZE=$segments theirs "$1" "$2") &&
+            tuned_rates+=("$rate") || exit 1
         rate=$(ours "$1" "${@:4}") && our_rates+=("$rate") || exit 1
     done
     awk -v bytes="$1" -v goal="$3" -v theirs="$(median "${their_rates[@]}")" \
-        -v ours="$(median "${our_rates[@]}")" 'BEGIN {
-        row = "%8d B  %-12s  %10.4f M/s  %7.3f GB/s"
+        -v tuned="$(median "${tuned_rates[@]}")" -v ours="$(median "${our_rates[@]}")" 'BEGIN {
+        row = "%8d B  %-22s  %10.4f M/s  %7.3f GB/s"
         printf row "\n", bytes, "ucx_perftest", theirs / 1e6, theirs * bytes / 1e9
-        printf row "  %.2f times (goal: %s)\n", bytes, "outrigger", ours / 1e6, ours * bytes / 1e9, ours / theirs, goal
+        printf row "\n", bytes, "with our segment size", tuned / 1e6, tuned * bytes / 1e9
+        printf row "  %.2f and %.2f times (goal: %s)\n", bytes, "outrigger", ours / 1e6, ours * bytes / 1e9,
+            ours / theirs, ours / tuned, goal
     }'
 }
 
