@@ -5,7 +5,6 @@ mod check;
 mod drain;
 mod lane;
 mod router;
-mod runs;
 #[cfg(test)]
 mod tests;
 mod thread;

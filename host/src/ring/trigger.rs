@@ -42,33 +42,34 @@ impl TriggerConsumer {
         self.tail
     }
 
-    /// The slots from the tail on, as far as they lie in a row.
+    /// Up to `most` slots from the tail on, as far as they lie in a row.
     #[inline(always)]
-    pub fn row(&self) -> Row {
+    pub fn row(&self, most: u64) -> Row {
+        let (at, to_end) =
+            (self.slot(self.tail), self.fifo.size - (self.tail & (self.fifo.size - 1)));
         Row {
-            first: self.slot(self.tail),
-            len: self.fifo.size - (self.tail & (self.fifo.size - 1)),
+            at,
+            end: at + most.min(to_end) * SLOT,
             lap: ProxyTrigger::lap(self.tail, self.fifo.size),
         }
     }
 
-    /// Moves past `count` triggers of the row. The slots stay taken until [`Self::publish`].
+    /// Moves up to where `row` is. The slots stay taken until [`Self::publish`].
     #[inline(always)]
-    pub fn skip(&mut self, count: u64) {
-        self.tail += count;
+    pub fn catch_up(&mut self, row: Row) {
+        self.tail += (row.at - self.slot(self.tail)) / SLOT;
     }
 
     #[inline(always)]
     pub fn peek(&self) -> Option<ProxyTrigger> {
-        // SAFETY: no row is empty.
-        unsafe { self.row().get(0) }
+        self.row(1).peek()
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<ProxyTrigger> {
-        let trigger = self.peek()?;
-        self.row().prefetch(0);
-        self.skip(1);
+        let mut row = self.row(1);
+        let trigger = row.next()?;
+        self.catch_up(row);
         Some(trigger)
     }
 
@@ -80,33 +81,41 @@ impl TriggerConsumer {
     }
 }
 
-/// Part of a FIFO, small enough that a loop keeps it in registers.
-#[derive(Clone, Copy)]
+/// A place in a FIFO, small enough that a loop keeps it in registers.
 pub(crate) struct Row {
-    first: u64,
-    pub len: u64,
+    at: u64,
+    end: u64,
     lap: u64,
 }
 
 impl Row {
-    /// A copy of the trigger at `index`, without its lap bit, if it has come.
-    ///
-    /// # Safety
-    /// `index` must be below the row's length.
+    /// A copy of the next trigger, without its lap bit.
     #[inline(always)]
-    pub unsafe fn get(self, index: u64) -> Option<ProxyTrigger> {
-        let slot = self.first + index * SLOT;
+    pub fn peek(&self) -> Option<ProxyTrigger> {
+        if self.at == self.end {
+            return None;
+        }
         // Pairs with the producer's fence and its single store of both words.
         // SAFETY: the slot is in the ring.
-        let snd = unsafe { at_u64(slot + 8) }.load(Ordering::Acquire) ^ self.lap;
+        let snd = unsafe { at_u64(self.at + 8) }.load(Ordering::Acquire) ^ self.lap;
         // SAFETY: as above.
-        let fst = || unsafe { at_u64(slot) }.load(Ordering::Relaxed);
+        let fst = || unsafe { at_u64(self.at) }.load(Ordering::Relaxed);
         (snd & ProxyTrigger::LAP == 0).then(|| ProxyTrigger { fst: fst(), snd })
     }
 
-    /// Asks for what lies well beyond `index`.
+    /// Moves past the trigger that [`Self::peek`] has found.
     #[inline(always)]
-    pub fn prefetch(self, index: u64) {
-        prefetch(self.first + index * SLOT + PREFETCH_BYTES);
+    pub fn advance(&mut self) {
+        prefetch(self.at + PREFETCH_BYTES);
+        self.at += SLOT;
+    }
+}
+
+impl Iterator for Row {
+    type Item = ProxyTrigger;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<ProxyTrigger> {
+        self.peek().inspect(|_| self.advance())
     }
 }
