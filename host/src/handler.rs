@@ -5,7 +5,7 @@ use crate::backoff::Backoff;
 use crate::error::{Error, Result};
 use crate::health::Health;
 use crate::region::{Location, Region};
-use crate::ring::TriggerConsumer;
+use crate::ring::{TriggerConsumer, by_lines};
 use crate::seat::Seat;
 use outrigger_device::internal::arch::word::at_u64;
 use outrigger_shared::handle::FifoHandle;
@@ -55,9 +55,10 @@ pub(crate) struct Handler {
 /// A function of its own, so that the closure's state can stay in registers.
 #[inline(never)]
 fn handle_row(fifo: &mut TriggerConsumer, most: u64, handle: &mut impl FnMut(ProxyTrigger)) {
-    let mut row = fifo.row(most);
-    row.by_ref().for_each(handle);
-    fifo.catch_up(row);
+    let row = fifo.row();
+    // SAFETY: the index is below the row's length.
+    let step = |index| unsafe { row.get(index) }.map(&mut *handle);
+    fifo.skip(by_lines(most.min(row.len), |index| row.prefetch(index), step));
 }
 
 fn consume(

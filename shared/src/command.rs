@@ -57,6 +57,12 @@ impl Command {
         ])
     }
 
+    /// This copy, with each end so many bytes further on.
+    #[inline(always)]
+    pub const fn shifted(self, target: u64, source: u64) -> Self {
+        Self([self.0[0] + TARGET.put(target), self.0[1] + SOURCE.put(source)])
+    }
+
     #[inline(always)]
     const fn valued(head: u64, target: u64, value: u64) -> Self {
         Self([head | TARGET.put(target) | VALUE_HIGH.put(value >> 63), VALUE_LOW.put(value)])

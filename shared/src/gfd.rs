@@ -159,17 +159,18 @@ impl Gfd {
     #[inline(always)]
     pub const fn resembles(&self, other: &Self) -> bool {
         let (a, b, op) = (&self.0, &other.0, OP.get(other.0[0]));
-        // NCCL's garbage varies from one descriptor to the next, so only fields are compared.
+        // NCCL's garbage varies from one descriptor to the next, so only flags and fields are compared.
         const ALL: u64 = u64::MAX;
-        let source = if op & INLINE == 0 { WHOLE.put(ALL) } else { 0 };
+        const SIGNALLING: u64 = COUNTER_ID.put(ALL) | SIGNAL_ID.put(ALL) | OPERAND_LOW.put(ALL);
+        let source = if op & INLINE == 0 { ALL } else { 1 };
 
-        let differences = (a[0] ^ b[0]) & OP.put(!EXTENDED)
-            | (a[2] ^ b[2]) & source
-            | (a[4] ^ b[4])
-            | (a[5] ^ b[5]) & (COUNTER_ID.put(ALL) | SIGNAL_ID.put(ALL) | OPERAND_LOW.put(ALL))
-            | (a[6] ^ b[6]) & OPERAND_HIGH.put(ALL)
-            | (self.extension() ^ other.extension()) & (KIND.put(ALL) | AGGREGATE.put(ALL));
-        self.is_complete() & (differences == 0)
+        (a[0] ^ b[0]) & (1 | OP.put(!EXTENDED)) == 0
+            && a[1] & a[3] & a[7] & 1 != 0
+            && (a[2] ^ b[2]) & source == 0
+            && a[4] == b[4]
+            && (a[5] ^ b[5]) & (1 | SIGNALLING) == 0
+            && (a[6] ^ b[6]) & (1 | OPERAND_HIGH.put(ALL)) == 0
+            && (self.extension() ^ other.extension()) & (KIND.put(ALL) | AGGREGATE.put(ALL)) == 0
     }
 
     /// The source offset, destination offset and size, if this is a put.

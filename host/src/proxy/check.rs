@@ -150,10 +150,35 @@ impl Precedent {
         fine.then(|| Command::copy(self.to.address + to, self.from.address + from, bytes))
     }
 
+    /// For copies of exactly `bytes`, which take half the instructions of any others.
+    #[inline(always)]
+    pub fn stencil(&self, bytes: u64) -> Option<Stencil> {
+        let first = self.copy([0, 0, bytes])?;
+        Some(Stencil { first, last: [self.from.bytes - bytes, self.to.bytes - bytes], bytes })
+    }
+
     #[inline(always)]
     pub fn add(&self, to: u64, operand: u64) -> Option<Command> {
         let fine = to + 8 <= self.to.bytes && (self.to.address + to).is_multiple_of(8);
         fine.then(|| Command::add(self.to.address + to, operand, false, false))
+    }
+}
+
+/// A [`Precedent`] for copies of one size.
+#[derive(Clone, Copy)]
+pub(super) struct Stencil {
+    /// The copy between the windows' starts.
+    first: Command,
+    /// The greatest offsets of source and target.
+    last: [u64; 2],
+    bytes: u64,
+}
+
+impl Stencil {
+    #[inline(always)]
+    pub fn copy(&self, [from, to, bytes]: [u64; 3]) -> Option<Command> {
+        let fine = bytes == self.bytes && from <= self.last[0] && to <= self.last[1];
+        fine.then(|| self.first.shifted(to, from))
     }
 }
 

@@ -5,6 +5,7 @@ mod check;
 mod drain;
 mod lane;
 mod router;
+mod runs;
 #[cfg(test)]
 mod tests;
 mod thread;

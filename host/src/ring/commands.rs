@@ -1,6 +1,6 @@
 //! The ring from the proxy to its mover.
 
-use super::{Mailbox, WRITE_AHEAD_BYTES, prefetch_to_write};
+use super::{Mailbox, WRITE_AHEAD_BYTES, by_lines, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::command::{Command, RING_SLOTS};
 use std::collections::VecDeque;
@@ -15,11 +15,15 @@ fn slot(slots: u64, position: u64) -> u64 {
     slots + position % RING_SLOTS * SLOT
 }
 
+/// The mover's reads take lines away, and stores that miss queue up behind each other.
+#[inline(always)]
+fn prepare_beyond(slot: u64) {
+    prefetch_to_write(slot + WRITE_AHEAD_BYTES);
+}
+
 /// `slot` must be in the ring, and the mover past its last command.
 #[inline(always)]
 unsafe fn store(slot: u64, lap: u64, Command([first, second]): Command) {
-    // The mover's reads take lines away, and stores that miss queue up behind each other.
-    prefetch_to_write(slot + WRITE_AHEAD_BYTES);
     // Each word carries the lap, so their order is free. Pairs with the mover's acquire.
     // SAFETY: the caller vouches for the slot.
     unsafe {
@@ -86,12 +90,14 @@ impl CommandWriter {
 
     #[inline(always)]
     fn write(&mut self, command: Command) {
+        let slot = slot(self.slots, self.written);
+        prepare_beyond(slot);
         if self.written == self.gate {
-            prefetch_to_write(slot(self.slots, self.written));
+            prefetch_to_write(slot);
             self.held = Some(command);
         } else {
             // SAFETY: the callers have checked that there is room.
-            unsafe { store(slot(self.slots, self.written), Command::lap(self.written), command) };
+            unsafe { store(slot, Command::lap(self.written), command) };
         }
         self.written += 1;
     }
@@ -119,22 +125,30 @@ impl CommandWriter {
         }
     }
 
-    /// Pushes what `next` gives, up to `most` commands or as many as lie in a row, and returns how many.
+    /// Pushes what `next` gives for each index below `most`, until it fails or the slots in a row
+    /// are full, and returns how many that was. `ahead` is as for [`by_lines`].
     #[inline(always)]
-    pub fn extend(&mut self, most: u32, mut next: impl FnMut() -> Option<Command>) -> u32 {
+    pub fn extend(
+        &mut self,
+        most: u64,
+        ahead: impl Fn(u64),
+        mut next: impl FnMut(u64) -> Option<Command>,
+    ) -> u64 {
         let room =
             (self.done + RING_SLOTS - self.written).min(RING_SLOTS - self.written % RING_SLOTS);
         let (first, lap) = (slot(self.slots, self.written), Command::lap(self.written));
-        let (mut at, end) = (first, first + room.min(most.into()) * SLOT);
-        while at < end
-            && let Some(command) = next()
-        {
+        let count = by_lines(
+            most.min(room),
+            |index| {
+                ahead(index);
+                prepare_beyond(first + index * SLOT);
+            },
+            #[inline(always)]
             // SAFETY: the slot is within the room.
-            unsafe { store(at, lap, command) };
-            at += SLOT;
-        }
-        self.written += (at - first) / SLOT;
-        ((at - first) / SLOT) as u32
+            |index| next(index).map(|command| unsafe { store(first + index * SLOT, lap, command) }),
+        );
+        self.written += count;
+        count
     }
 
     /// Learns how far the mover is, and fills the room that it has made. Returns whether it moved.

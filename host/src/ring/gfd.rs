@@ -4,7 +4,8 @@ use super::{WRITE_AHEAD_BYTES, prefetch_to_write};
 use outrigger_device::internal::arch::word::{Ordering, at_u64};
 use outrigger_shared::Gfd;
 
-#[derive(Clone, Copy)]
+const SLOT: u64 = size_of::<Gfd>() as u64;
+
 pub(crate) struct GfdConsumer {
     slots: u64,
     mask: u32,
@@ -25,22 +26,55 @@ impl GfdConsumer {
         self.next
     }
 
+    /// The slots from the next on, as far as they lie in a row.
     #[inline(always)]
-    fn slot(&self) -> u64 {
-        self.slots + u64::from(self.next & self.mask) * size_of::<Gfd>() as u64
+    pub fn row(&self) -> Row {
+        let within = self.next & self.mask;
+        Row { first: self.slots + u64::from(within) * SLOT, len: u64::from(self.mask - within) + 1 }
+    }
+
+    /// Moves past `count` slots of the row, which have been cleared.
+    #[inline(always)]
+    pub fn skip(&mut self, count: u64) {
+        self.next = self.next.wrapping_add(count as u32);
     }
 
     /// Whether the next descriptor has begun to arrive.
     #[inline(always)]
     pub fn has_any(&self) -> bool {
         // SAFETY: the slot is in the ring.
-        unsafe { at_u64(self.slot()) }.load(Ordering::Relaxed) & 1 != 0
+        unsafe { at_u64(self.row().first) }.load(Ordering::Relaxed) & 1 != 0
     }
 
     /// A copy of the next slot, of which some words may not have come yet.
     #[inline(always)]
     pub fn peek(&self) -> Gfd {
-        let slot = self.slot();
+        // SAFETY: no row is empty.
+        unsafe { self.row().get(0) }
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Gfd> {
+        let gfd = Some(self.peek()).filter(Gfd::is_complete)?;
+        // SAFETY: no row is empty.
+        unsafe { self.row().clear(0) };
+        self.skip(1);
+        Some(gfd)
+    }
+}
+
+/// Part of a queue. Its unsafe methods need an index below its length.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    first: u64,
+    pub len: u64,
+}
+
+impl Row {
+    /// A copy of the slot, of which some words may not have come yet.
+    #[inline(always)]
+    pub unsafe fn get(self, index: u64) -> Gfd {
+        let slot = self.first + index * SLOT;
         // Pairs with the producer's fence before its stores.
         Gfd(std::array::from_fn(|word| {
             // SAFETY: the slot is in the ring.
@@ -48,19 +82,13 @@ impl GfdConsumer {
         }))
     }
 
-    /// Clears the slot, which was complete, and moves past it. The release of the command that
-    /// returns its credit orders that before the producer's next write.
+    /// Clears the slot, which was complete. The release of the command that returns its credit
+    /// orders that before the producer's next write.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        let slot = self.slot();
+    pub unsafe fn clear(self, index: u64) {
+        let slot = self.first + index * SLOT;
         prefetch_to_write(slot + 2 * WRITE_AHEAD_BYTES);
         // SAFETY: the slot is in the ring.
         (0..8).for_each(|word| unsafe { at_u64(slot + 8 * word) }.store(0, Ordering::Relaxed));
-        self.next = self.next.wrapping_add(1);
-    }
-
-    #[inline(always)]
-    pub fn pop(&mut self) -> Option<Gfd> {
-        Some(self.peek()).filter(Gfd::is_complete).inspect(|_| self.advance())
     }
 }

@@ -15,6 +15,32 @@ const PREFETCH_BYTES: u64 = 4096;
 /// The same for lines that it writes, which must fit the first-level cache.
 const WRITE_AHEAD_BYTES: u64 = 1024;
 
+/// Calls `step` with each index below `most`, until it fails, and returns how often it did not.
+/// `ahead` comes first for each cache line of 16-byte slots. These loops are bound by their
+/// count of instructions, so a line shares its prefetches and its test for the end.
+#[inline(always)]
+pub(crate) fn by_lines(
+    most: u64,
+    ahead: impl Fn(u64),
+    mut step: impl FnMut(u64) -> Option<()>,
+) -> u64 {
+    const LINE: u64 = 4;
+    let mut index = 0;
+    while index < most / LINE * LINE {
+        ahead(index);
+        for within in 0..LINE {
+            if step(index + within).is_none() {
+                return index + within;
+            }
+        }
+        index += LINE;
+    }
+    while index < most && step(index).is_some() {
+        index += 1;
+    }
+    index
+}
+
 #[inline(always)]
 fn prefetch(_address: u64) {
     #[cfg(target_arch = "x86_64")]

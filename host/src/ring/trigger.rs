@@ -42,34 +42,33 @@ impl TriggerConsumer {
         self.tail
     }
 
-    /// Up to `most` slots from the tail on, as far as they lie in a row.
+    /// The slots from the tail on, as far as they lie in a row.
     #[inline(always)]
-    pub fn row(&self, most: u64) -> Row {
-        let (at, to_end) =
-            (self.slot(self.tail), self.fifo.size - (self.tail & (self.fifo.size - 1)));
+    pub fn row(&self) -> Row {
         Row {
-            at,
-            end: at + most.min(to_end) * SLOT,
+            first: self.slot(self.tail),
+            len: self.fifo.size - (self.tail & (self.fifo.size - 1)),
             lap: ProxyTrigger::lap(self.tail, self.fifo.size),
         }
     }
 
-    /// Moves up to where `row` is. The slots stay taken until [`Self::publish`].
+    /// Moves past `count` triggers of the row. The slots stay taken until [`Self::publish`].
     #[inline(always)]
-    pub fn catch_up(&mut self, row: Row) {
-        self.tail += (row.at - self.slot(self.tail)) / SLOT;
+    pub fn skip(&mut self, count: u64) {
+        self.tail += count;
     }
 
     #[inline(always)]
     pub fn peek(&self) -> Option<ProxyTrigger> {
-        self.row(1).peek()
+        // SAFETY: no row is empty.
+        unsafe { self.row().get(0) }
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<ProxyTrigger> {
-        let mut row = self.row(1);
-        let trigger = row.next()?;
-        self.catch_up(row);
+        let trigger = self.peek()?;
+        self.row().prefetch(0);
+        self.skip(1);
         Some(trigger)
     }
 
@@ -81,41 +80,33 @@ impl TriggerConsumer {
     }
 }
 
-/// A place in a FIFO, small enough that a loop keeps it in registers.
+/// Part of a FIFO, small enough that a loop keeps it in registers.
+#[derive(Clone, Copy)]
 pub(crate) struct Row {
-    at: u64,
-    end: u64,
+    first: u64,
+    pub len: u64,
     lap: u64,
 }
 
 impl Row {
-    /// A copy of the next trigger, without its lap bit.
+    /// A copy of the trigger at `index`, without its lap bit, if it has come.
+    ///
+    /// # Safety
+    /// `index` must be below the row's length.
     #[inline(always)]
-    pub fn peek(&self) -> Option<ProxyTrigger> {
-        if self.at == self.end {
-            return None;
-        }
+    pub unsafe fn get(self, index: u64) -> Option<ProxyTrigger> {
+        let slot = self.first + index * SLOT;
         // Pairs with the producer's fence and its single store of both words.
         // SAFETY: the slot is in the ring.
-        let snd = unsafe { at_u64(self.at + 8) }.load(Ordering::Acquire) ^ self.lap;
+        let snd = unsafe { at_u64(slot + 8) }.load(Ordering::Acquire) ^ self.lap;
         // SAFETY: as above.
-        let fst = || unsafe { at_u64(self.at) }.load(Ordering::Relaxed);
+        let fst = || unsafe { at_u64(slot) }.load(Ordering::Relaxed);
         (snd & ProxyTrigger::LAP == 0).then(|| ProxyTrigger { fst: fst(), snd })
     }
 
-    /// Moves past the trigger that [`Self::peek`] has found.
+    /// Asks for what lies well beyond `index`.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        prefetch(self.at + PREFETCH_BYTES);
-        self.at += SLOT;
-    }
-}
-
-impl Iterator for Row {
-    type Item = ProxyTrigger;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<ProxyTrigger> {
-        self.peek().inspect(|_| self.advance())
+    pub fn prefetch(self, index: u64) {
+        prefetch(self.first + index * SLOT + PREFETCH_BYTES);
     }
 }

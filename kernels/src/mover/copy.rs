@@ -63,6 +63,14 @@ pub unsafe fn tiny(command: Command) {
     unsafe {
         match unit(command) {
             8 if length == 8 => arch::write_8(to, arch::read_8(from)),
+            // Scattered accesses cost the same at any width, and a multiprocessor makes them in turn.
+            8 if (from | to | u64::from(length)) % 16 == 0 => {
+                in_flight::<_, { TINY_ACCESSES / 2 }>(
+                    length / 16,
+                    |i| arch::read_16(from + 16 * i),
+                    |i, v| arch::write_16(to + 16 * i, v),
+                )
+            }
             8 => in_flight::<_, TINY_ACCESSES>(
                 length / 8,
                 |i| arch::read_8(from + 8 * i),
