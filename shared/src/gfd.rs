@@ -173,6 +173,21 @@ impl Gfd {
             && (self.extension() ^ other.extension()) & (KIND.put(ALL) | AGGREGATE.put(ALL)) == 0
     }
 
+    /// A quick case of [`Self::resembles`]: the two have one size, no garbage that differs, no
+    /// kind, and do not aggregate.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub const fn is_twin_of(&self, other: &Self) -> bool {
+        let (a, b) = (&self.0, &other.0);
+        (a[0] ^ b[0]) & !OP.put(EXTENDED) == 0
+            && a[1] & a[3] & a[7] & 1 != 0
+            && a[2] == b[2]
+            && a[4] == b[4]
+            && a[5] == b[5]
+            && a[6] == b[6]
+            && (a[7] | b[7]) & !CONCURRENT.put(1) == 1
+    }
+
     /// The source offset, destination offset and size, if this is a put.
     #[doc(hidden)]
     #[inline(always)]

@@ -171,7 +171,7 @@ pub(super) struct Stencil {
     first: Command,
     /// The greatest offsets of source and target.
     last: [u64; 2],
-    bytes: u64,
+    pub bytes: u64,
 }
 
 impl Stencil {

@@ -84,7 +84,7 @@ impl Proxy {
                 && router.local.open_wave(index);
             let run = Run { queue, ring: &mut router.local.ring, like: gfd, most: left - 1 };
             let (count, bytes) = match (fields.action, known) {
-                (Action::None, _) if in_run => run.signals(),
+                (Action::None, _) if in_run => run.signals(&next),
                 (Action::Put { .. } | Action::Get { .. }, Some(known)) => run.copies(known, &next),
                 (Action::Inline { .. }, Some(known)) => run.stores(known),
                 (Action::Add { .. }, Some(known)) if in_wave => run.adds(known),

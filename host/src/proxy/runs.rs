@@ -57,44 +57,67 @@ impl Run<'_, GfdConsumer, Gfd> {
     pub fn copies(self, known: Precedent, next: &Gfd) -> Taken {
         let bytes = self.like.measures()[2];
         match known.stencil(bytes).filter(|_| next.measures()[2] == bytes) {
-            Some(stencil) => self.take(move |next| stencil.copy(next.measures())),
-            None => self.take(move |next| known.copy(next.measures())),
+            Some(stencil) if next.is_twin_of(&self.like) => {
+                self.take(Gfd::is_twin_of, move |next| {
+                    let [from, to, _] = next.measures();
+                    Some((stencil.copy([from, to, stencil.bytes])?, bytes))
+                })
+            }
+            Some(stencil) => {
+                self.take(Gfd::resembles, move |next| Some((stencil.copy(next.measures())?, bytes)))
+            }
+            None => self.take(Gfd::resembles, move |next| {
+                Some((known.copy(next.measures())?, next.measures()[2]))
+            }),
         }
     }
 
     #[inline(always)]
     pub fn stores(self, known: Precedent) -> Taken {
-        self.take(move |next| known.store(next.measures()[1], next.value(), next.measures()[2]))
+        self.take(Gfd::resembles, move |next| {
+            let [_, to, bytes] = next.measures();
+            Some((known.store(to, next.value(), bytes)?, bytes))
+        })
     }
 
     #[inline(always)]
     pub fn adds(self, known: Precedent) -> Taken {
-        self.take(move |next| {
+        self.take(Gfd::resembles, move |next| {
             let is_add = next.measures()[2] == 8 && next.is_concurrent();
-            known.add(next.measures()[1], next.value()).filter(|_| is_add)
+            Some((known.add(next.measures()[1], next.value()).filter(|_| is_add)?, 8))
         })
     }
 
-    /// Bare signals need no command each.
+    #[inline(always)]
+    pub fn signals(self, next: &Gfd) -> Taken {
+        if next.is_twin_of(&self.like) {
+            self.pass(Gfd::is_twin_of)
+        } else {
+            self.pass(|next, like| next.resembles(like) && next.measures()[2] == 0)
+        }
+    }
+
+    /// For bare signals, which need no command each.
     #[inline(never)]
-    pub fn signals(self) -> Taken {
+    fn pass(self, is_like: impl Fn(&Gfd, &Gfd) -> bool) -> Taken {
         let (row, like) = (self.queue.row(), self.like);
         let count = by_lines(
             row.len.min(self.most.into()),
             drop,
             #[inline(always)]
             // SAFETY: the index is below the row's length.
-            |index| unsafe {
-                let gfd = row.get(index);
-                (gfd.resembles(&like) && gfd.measures()[2] == 0).then(|| row.clear(index))
-            },
+            |index| unsafe { is_like(&row.get(index), &like).then(|| row.clear(index)) },
         );
         self.queue.skip(count);
         (count as u32, 0)
     }
 
     #[inline(never)]
-    fn take(self, command: impl Fn(&Gfd) -> Option<Command>) -> Taken {
+    fn take(
+        self,
+        is_like: impl Fn(&Gfd, &Gfd) -> bool,
+        command: impl Fn(&Gfd) -> Option<(Command, u64)>,
+    ) -> Taken {
         let (row, like, mut total) = (self.queue.row(), self.like, 0);
         let count = self.ring.extend(
             row.len.min(self.most.into()),
@@ -103,9 +126,10 @@ impl Run<'_, GfdConsumer, Gfd> {
             // SAFETY: the index is below the row's length.
             |index| unsafe {
                 let gfd = row.get(index);
-                let command = if gfd.resembles(&like) { command(&gfd)? } else { return None };
+                let (command, bytes) =
+                    if is_like(&gfd, &like) { command(&gfd)? } else { return None };
                 row.clear(index);
-                total += gfd.measures()[2];
+                total += bytes;
                 Some(command)
             },
         );

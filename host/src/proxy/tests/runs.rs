@@ -99,6 +99,29 @@ fn no_run_takes_a_gfd_of_which_a_word_has_not_come() {
             let mut torn = whole;
             torn.0[word] &= !1;
             assert!(!torn.resembles(&whole), "word {word} of {action:?}");
+            assert!(!torn.is_twin_of(&whole), "word {word} of {action:?}");
         }
     }
+}
+
+#[test]
+fn a_twin_resembles_its_gfd_and_has_its_size_whichever_bit_differs() {
+    let to = Place::new(1, 0);
+    let put = Action::Put { from: to, to, size: 8 };
+    let mut twins = 0;
+    for action in [put, Action::Get { from: to, to, size: 8 }, Action::None] {
+        for (aggregate, concurrent) in [(false, false), (false, true), (true, false)] {
+            let fields = GfdFields { aggregate, concurrent, ..GfdFields::new(action) };
+            let gfd = Gfd::encode(fields).unwrap();
+            for bit in 0..512 {
+                let mut other = gfd;
+                other.0[bit / 64] ^= 1 << (bit % 64);
+                let is_like = other.resembles(&gfd) && other.measures()[2] == gfd.measures()[2];
+                assert!(is_like || !other.is_twin_of(&gfd), "bit {bit} of {fields:?}");
+                twins += u32::from(other.is_twin_of(&gfd));
+            }
+        }
+    }
+    // Two offsets, and the two bits that say *concurrent*, for the four plain descriptors.
+    assert_eq!(twins, 4 * (2 * 63 + 2));
 }
