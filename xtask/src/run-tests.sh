@@ -10,8 +10,6 @@ here=$(cd "$(dirname "$0")" && pwd)
 export PATH="$here:$PATH"
 # This machine is meant to have a GPU, so a test that finds none fails.
 export OUTRIGGER_TEST_REQUIRE="${OUTRIGGER_TEST_REQUIRE-gpu}"
-# Tests that share a GPU starve each other's resident kernels.
-export RUST_TEST_THREADS="${RUST_TEST_THREADS:-1}"
 [ ! -f "$here/nccl-client.ptx" ] || export OUTRIGGER_NCCL_CLIENT="$here/nccl-client.ptx"
 # With the default of 8 hardware queues, a driver mover's stream soon shares one with a waiting launch.
 export CUDA_DEVICE_MAX_CONNECTIONS="${CUDA_DEVICE_MAX_CONNECTIONS:-32}"
