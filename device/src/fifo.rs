@@ -2,14 +2,12 @@
 
 use crate::arch::{self, Order, Scope};
 use crate::caller::Thread;
+use crate::pace::Pace;
 use crate::queue::{Lanes, trigger};
 use crate::watch::{Waiting, Watch};
 use outrigger_shared::handle::FifoHandle;
-use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger};
-
-/// About half a microsecond, in which a quick handler answers. A read of the tail that came sooner
-/// would miss the answer, and hold up the next read for twice that long.
-const ANSWER_CYCLES: u32 = 1000;
+use outrigger_shared::state::FifoState;
+use outrigger_shared::{Cause, Fault, Limit, Operation, ProxyTrigger, field};
 
 /// A FIFO of 127-bit messages to a closure on the host. Any number of threads may push.
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +59,14 @@ impl Fifo {
         let least = position.wrapping_add(1);
         // SAFETY: the launch holds the FIFO.
         let tail = || unsafe { trigger::tail(self.handle) };
-        arch::pause(ANSWER_CYCLES);
-        self.watch.wait(doing, least, 64, tail).map(drop)
+        let (asked, kept) = (arch::cycles(), field!(self.handle.state, FifoState, pace));
+        // SAFETY: the launch holds the FIFO.
+        let pace = Pace(unsafe { arch::load_u32(kept, Order::Relaxed, Scope::Gpu) });
+        pace.wait(asked);
+        let found = tail() >= least;
+        // SAFETY: the launch holds the FIFO.
+        unsafe { arch::store_u32(kept, pace.after(found).0, Scope::Gpu) };
+        if found { Ok(()) } else { self.watch.wait(doing, least, 64, tail).map(drop) }
     }
 
     /// Whether [`Self::sync`] would return at once.

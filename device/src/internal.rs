@@ -3,6 +3,7 @@
 use crate::{Comm, Fifo, Kernel, Memory, Pod, Window};
 use outrigger_shared::handle::{CommHandle, FifoHandle, WindowHandle};
 
+pub use crate::pace::Pace;
 pub use crate::watch::{Waiting, Watch, report_panic};
 
 /// The primitives of the back end.

@@ -45,6 +45,7 @@ pub mod grid;
 pub mod internal;
 mod kernel;
 mod memory;
+mod pace;
 mod port;
 mod queue;
 mod team;

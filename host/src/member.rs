@@ -107,13 +107,14 @@ fn build_seat(
     let fixed = state::Settings {
         mailbox: pinned.address,
         ring: pinned.address + layout.commands,
-
         limit: settings.timeout,
         lanes: layout.lanes(),
         rank: rank.0,
         far: (placement.sharing < settings.ranks || remote.is_some()).into(),
         // About what the resident blocks copy in the time that the boost takes to start.
         boost_above: 48 * mover_blocks.min(4),
+        networked: remote.is_some().into(),
+        padding: 0,
     };
     // SAFETY: the image is part of the control block, which nothing else has yet.
     unsafe {

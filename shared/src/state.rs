@@ -40,6 +40,8 @@ pub struct FifoState {
     pub replica: Line<u64>,
     /// Held by the one warp that reads the host's tail.
     pub refreshing: Line<u64>,
+    /// How many cycles the host has lately taken to answer.
+    pub pace: Line<u32>,
 }
 
 /// What the host fixes when it creates a rank.
@@ -61,6 +63,10 @@ pub struct Settings {
     pub far: u32,
     /// A batch of more pieces than this asks for the boost.
     pub boost_above: u32,
+    /// 1 if commands also come from the network, and not only from this rank's descriptors.
+    pub networked: u32,
+    /// Zero.
+    pub padding: u32,
 }
 
 /// A batch's copies, as its helpers search them.
@@ -91,6 +97,8 @@ pub struct RankState {
     pub lease: u64,
     /// The ring's next command, when no mover holds it.
     pub position: u64,
+    /// How many cycles the proxy has lately taken to answer a post, when no mover holds the ring.
+    pub pace: u32,
     /// Launches that have ended, replayed ones included.
     pub stops: Line<u64>,
     /// Launches that have ended, replayed ones left out.
@@ -154,6 +162,6 @@ pub struct Mailbox {
     pub interrupted: Line<Note>,
 }
 
-const_assert_eq!(size_of::<FifoState>(), 384);
+const_assert_eq!(size_of::<FifoState>(), 512);
 const_assert_eq!(size_of::<Mailbox>(), 1152);
-const_assert_eq!(size_of::<RankState>(), 88192);
+const_assert_eq!(size_of::<RankState>(), 88320);

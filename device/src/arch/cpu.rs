@@ -90,6 +90,12 @@ pub unsafe fn load_pair(address: u64) -> [u64; 2] {
 }
 
 #[inline]
+pub unsafe fn load_quad(address: u64) -> [u32; 4] {
+    // SAFETY: the caller vouches for the address.
+    [0, 4, 8, 12].map(|offset| unsafe { load_u32(address + offset, Order::Relaxed, Scope::Gpu) })
+}
+
+#[inline]
 pub unsafe fn store_pair(address: u64, [first, second]: [u64; 2]) {
     sim::count_write();
     // SAFETY: the caller vouches for the address.
@@ -208,7 +214,12 @@ pub fn relax(_nanos: u32) {
 }
 
 #[inline]
-pub fn pause(_length: u32) {}
+pub fn cycles() -> u32 {
+    0
+}
+
+#[inline]
+pub fn pause(_start: u32, _length: u32) {}
 
 #[inline]
 pub fn launch_dependents() {}

@@ -109,6 +109,17 @@ pub unsafe fn load_pair(address: u64) -> [u64; 2] {
     [first, second]
 }
 
+/// Four counts, each relaxed at GPU scope.
+#[inline(always)]
+pub unsafe fn load_quad(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("ld.relaxed.gpu.global.v4.u32 {{{}, {}, {}, {}}}, [{}];", out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address, options(nostack))
+    };
+    [a, b, c, d]
+}
+
 macro_rules! pair_stores {
     ($($(#[$doc:meta])* $name:ident $instruction:literal;)*) => {$(
         $(#[$doc])*
@@ -209,18 +220,18 @@ pub fn nanos() -> u64 {
     time
 }
 
+/// The multiprocessor's clock, which wraps.
 #[inline(always)]
-fn cycles() -> u32 {
+pub fn cycles() -> u32 {
     let cycles;
     // SAFETY: reads a register.
     unsafe { asm!("mov.u32 {}, %clock;", out(reg32) cycles, options(nomem, nostack)) };
     cycles
 }
 
-/// Spins for `length` cycles. A nap may take any time up to twice its length.
+/// Spins until `length` cycles after `start`. A nap may take any time up to twice its length.
 #[inline(always)]
-pub fn pause(length: u32) {
-    let start = cycles();
+pub fn pause(start: u32, length: u32) {
     while cycles().wrapping_sub(start) < length {}
 }
 

@@ -88,9 +88,13 @@ fn table(state: u64, desk: Desk, pieces: u32) -> (Table, bool) {
 #[inline(never)]
 pub unsafe fn copy_one(command: Command) {
     let copier = arch::thread() / 32 - 1;
-    if copier < copy::pieces(command) {
-        // SAFETY: see the mover's doc.
-        unsafe { copy::piece_of(command, copier) };
+    // SAFETY: see the mover's doc.
+    unsafe {
+        if copy::fits_rows(command, copiers()) {
+            copy::row_of(command, copier);
+        } else if copier < copy::pieces(command) {
+            copy::piece_of(command, copier);
+        }
     }
     arch::sync_some(workers());
 }

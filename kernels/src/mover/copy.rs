@@ -115,6 +115,24 @@ fn my_share(vectors: u32) -> u32 {
     (vectors + 31 - arch::lane()) / 32
 }
 
+/// Whether the command is whole vectors, and no more than one for each lane of `warps` warps.
+#[inline(always)]
+pub fn fits_rows(command: Command, warps: u32) -> bool {
+    ((command.source() | command.target()) as u32 | command.length()).is_multiple_of(16)
+        && command.length() <= warps * ROW
+}
+
+/// The warp copies row number `index`, if there is one, of a command that [`fits_rows`].
+#[inline(always)]
+pub unsafe fn row_of(command: Command, index: u32) {
+    let at = index * ROW + 16 * arch::lane();
+    if at < command.length() {
+        let (from, to) = (command.source() + u64::from(at), command.target() + u64::from(at));
+        // SAFETY: see the mover's doc.
+        unsafe { arch::stream_write_16(to, arch::stream_read_16(from)) };
+    }
+}
+
 /// The warp copies piece number `index` of a command.
 #[inline(always)]
 pub unsafe fn piece_of(command: Command, index: u32) {

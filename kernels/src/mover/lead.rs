@@ -1,10 +1,11 @@
 //! The leading block: which ring it serves, and how it fetches commands.
 
 use super::desk::{Desk, DeskLayout, Ring, workers};
+use super::lookout::Lookout;
 use super::sentry::{self, Duty};
 use super::{WARP, batch, fetch, peek};
 use outrigger_device::internal::arch::{self, Scope, fence};
-use outrigger_shared::command::Command;
+use outrigger_shared::command::{Command, kind};
 use outrigger_shared::field;
 use outrigger_shared::handle::Seats;
 use outrigger_shared::state::{Mailbox, RankState};
@@ -174,22 +175,30 @@ unsafe fn serve_alone(
     let (lane, mut empty_polls, mut polled) = (arch::lane(), 0, 32);
     // SAFETY: see the mover's doc.
     unsafe {
-        let ring = Ring::of(state);
+        let (ring, mut lookout) = (Ring::of(state), Lookout::new(state, patience == u32::MAX));
         while batches > 0
             && empty_polls < patience
             && arch::ballot(WARP, sentry::is_over(desk)) == 0
         {
+            if !lookout.is_due() {
+                arch::relax(0);
+                continue;
+            }
             let mine = position + u64::from(lane);
             let command = if lane < polled { ring.read(mine) } else { Command::MARK };
             let count = arch::ballot(WARP, lane >= polled || !command.is_at(mine)).trailing_zeros();
             if count == 0 {
+                lookout.polled(false);
                 empty_polls += 1;
                 arch::relax(0);
                 continue;
             } else if count == 32 {
+                lookout.leave();
                 return (position, batches);
             }
             position += u64::from(batch::run::<false>(ring, desk, position, command, count));
+            lookout
+                .polled(arch::ballot(WARP, lane < count && command.kind() == kind::COMPLETE) != 0);
             (batches, empty_polls) = (batches - 1, 0);
             polled = match count {
                 _ if count == polled => 32,
@@ -197,6 +206,7 @@ unsafe fn serve_alone(
                 _ => polled,
             };
         }
+        lookout.leave();
         (position, 0)
     }
 }

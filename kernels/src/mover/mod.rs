@@ -14,6 +14,7 @@ mod desk;
 mod fetch;
 mod help;
 mod lead;
+mod lookout;
 mod sentry;
 
 use core::cell::Cell;

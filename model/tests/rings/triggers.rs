@@ -15,6 +15,7 @@ fn fifo(size: u64, start: u64) -> (Fifo, TriggerConsumer) {
     declare(field!(STATE, RankState, fifo.head), start);
     declare(field!(STATE, RankState, fifo.replica), start);
     declare(field!(STATE, RankState, fifo.refreshing), 0);
+    declare_instant(field!(STATE, RankState, fifo.pace));
     declare(TAIL, 0);
     for slot in (0..size).map(|slot| SLOTS + 16 * slot) {
         declare_exclusive(slot);
