@@ -6,14 +6,12 @@ use outrigger_shared::handle::CommHandle;
 use outrigger_shared::state::{Mailbox, Note, RankState};
 use outrigger_shared::{Cause, Fault, FormatError, Limit, Operation, Rank, field, reached};
 
-/// A wait looks at the clock and the fault word once in this many polls.
-const POLLS_PER_CHECK: u64 = 32;
 /// After this many polls, some tens of microseconds, a wait leaves the memory system to others.
 const EAGER_POLLS: u64 = 256;
 const NAP_NANOS: u32 = 100;
 /// A producer without credit has a full queue ahead of it, and hundreds like it polling one word
 /// would slow the mover that they wait for.
-const CREDIT_NAP_NANOS: u32 = 1500;
+const CREDIT_NAP_NANOS: u32 = 3000;
 
 /// A rank's fault state, and the limit on waits.
 #[derive(Clone, Copy, Debug)]
@@ -162,9 +160,9 @@ impl Watch {
                 return Ok(seen);
             }
             polls += 1;
-            if polls % POLLS_PER_CHECK == 0 || !self.limit.allows_spins(polls) {
+            if polls % arch::POLLS_PER_CHECK == 0 || !self.limit.allows_spins(polls) {
                 let now = arch::nanos();
-                start = if polls <= POLLS_PER_CHECK { now } else { start };
+                start = if polls <= arch::POLLS_PER_CHECK { now } else { start };
                 let expired = !self.limit.allows_spins(polls)
                     || !self.limit.allows_nanos(now.saturating_sub(start));
                 if expired || polls % arch::POLLS_PER_VERDICT == 0 || self.check().is_err() {

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 pub use sim::{ballot, converged, matching, shuffle, warp_sum};
 
+pub const POLLS_PER_CHECK: u64 = 32;
 pub const POLLS_PER_VERDICT: u64 = 32;
 
 macro_rules! atomics {

@@ -5,6 +5,8 @@
 use super::{Order, Scope};
 use core::arch::asm;
 
+/// A wait looks at the clock and the fault word once in this many polls, which outlast a round trip.
+pub const POLLS_PER_CHECK: u64 = 64;
 /// A long wait reads the host's verdict once in this many polls.
 pub const POLLS_PER_VERDICT: u64 = 4096;
 

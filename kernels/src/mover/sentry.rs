@@ -9,6 +9,9 @@ use outrigger_device::internal::arch::{self, Order, Scope};
 use outrigger_shared::field;
 use outrigger_shared::state::RankState;
 
+/// A multiprocessor returns its loads in order, so the sentry's would hold up the conductor's.
+const NAP_NANOS: u32 = 250;
+
 /// Until `word` reaches `until`, the rank faults, or `longest` nanoseconds have passed.
 #[derive(Clone, Copy)]
 pub struct Duty {
@@ -44,7 +47,7 @@ pub unsafe fn watch(state: u64, desk: Desk, duty: Duty) {
                 // This copies a fault that the host has found to GPU memory, where waits look for it.
                 let _ = Watch::new(state, Limit::NONE).check_host();
             }
-            arch::relax(0);
+            arch::relax(NAP_NANOS);
         }
     }
 }
