@@ -14,6 +14,7 @@ impl Proxy {
     pub(super) fn drain_triggers(&mut self) -> Result<(), Box<Finding>> {
         let Self { triggers, router, windows, .. } = self;
         let (mut left, rank) = (BATCH, self.health.rank);
+        router.local.ring.prepare();
         while left > 0
             && let Some(trigger) = triggers.pop()
         {
@@ -55,6 +56,7 @@ impl Proxy {
     pub(super) fn drain_gfds(&mut self, index: u32) -> Result<(), Box<Finding>> {
         let Self { queues, router, windows, .. } = self;
         let (queue, mut left, rank) = (&mut queues[index as usize].0, BATCH, self.health.rank);
+        router.local.ring.prepare();
         while left > 0
             && let Some(gfd) = queue.pop()
         {

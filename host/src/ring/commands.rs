@@ -9,6 +9,8 @@ const SLOT: u64 = size_of::<Command>() as u64;
 const NO_GATE: u64 = u64::MAX;
 /// A mover has enough to do with this many commands, and need not wait for more.
 const MOST_GATHERED: u64 = 32;
+/// The commands for a put, its signal, its counter and its credit.
+const USUAL_ANSWER: u64 = 4;
 
 #[inline(always)]
 fn slot(slots: u64, position: u64) -> u64 {
@@ -76,6 +78,13 @@ impl CommandWriter {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.written < self.done + RING_SLOTS
+    }
+
+    /// Takes back the lines that the mover has polled, while a descriptor is being checked.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        prefetch_to_write(slot(self.slots, self.written));
+        prefetch_to_write(slot(self.slots, self.written + USUAL_ANSWER - 1));
     }
 
     #[inline(always)]
