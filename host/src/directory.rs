@@ -34,13 +34,15 @@ pub(crate) enum Access {
 #[derive(Clone)]
 pub(crate) struct Part {
     pub bytes: u64,
+    /// The bytes in each element.
+    pub element: u64,
     pub location: Location,
     pub access: Access,
 }
 
 /// How a rank tells every rank's [`Directory`], its own included, what it does.
 pub(crate) trait Peers: Send + Sync {
-    fn announce(&self, serial: u32, region: &Arc<Region>) -> Result<()>;
+    fn announce(&self, serial: u32, region: &Arc<Region>, element: u64) -> Result<()>;
 
     /// Something that puts [`Self::release`] off for as long as it is held.
     fn lease(&self, _serial: u32) -> Option<Hold> {

@@ -20,11 +20,11 @@ struct Siblings {
 }
 
 impl Peers for Siblings {
-    fn announce(&self, serial: u32, region: &Arc<Region>) -> Result<()> {
+    fn announce(&self, serial: u32, region: &Arc<Region>, element: u64) -> Result<()> {
         for (rank, directory) in self.directories.iter().enumerate() {
             let mapped = !self.over_ucx || rank == self.rank.index();
             let access = if mapped { Access::Direct(region.clone()) } else { Access::Remote };
-            let part = Part { bytes: region.bytes, location: region.location, access };
+            let part = Part { bytes: region.bytes, element, location: region.location, access };
             directory.announced(self.rank, serial, part);
         }
         Ok(())

@@ -4,10 +4,11 @@ use crate::backend::Device;
 use crate::directory::{Access, CONTROL_SERIAL, Directory, Part, Peers};
 use crate::error::{Error, Result};
 use crate::region::{Export, Location, Region};
+use crate::report::Finding;
 use crate::seat::Seat;
 use crate::transport::{Extent, STAGING_SERIAL};
 use outrigger_shared::handle::{WINDOW_SLOT_MASK, WindowHandle};
-use outrigger_shared::{ProxyTrigger, Rank};
+use outrigger_shared::{Cause, Operation, ProxyTrigger, Rank};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -44,6 +45,8 @@ pub(crate) struct Registration {
     pub handle: WindowHandle,
     serial: OnceLock<u32>,
     region: Arc<Region>,
+    /// The bytes in each element.
+    element: u64,
     reaches_host_memory: AtomicBool,
     /// The parts that are mapped here, once all are known.
     mapped: Mutex<Option<Vec<Arc<Region>>>>,
@@ -58,7 +61,7 @@ impl Registry {
     ) -> Result<Arc<Self>> {
         directory.seat.get_or_init(|| Arc::downgrade(&seat));
         seat.proxy.lock().windows.publish(CONTROL_SERIAL, seat.control.clone());
-        peers.announce(CONTROL_SERIAL, &seat.control)?;
+        peers.announce(CONTROL_SERIAL, &seat.control, 1)?;
         let free_slots = Mutex::new((0..USER_SLOTS).collect());
         let serials = Mutex::new(Serials { next: CONTROL_SERIAL + 1, waiting: VecDeque::new() });
         let controls = Mutex::default();
@@ -66,13 +69,17 @@ impl Registry {
     }
 
     /// Makes `region` this rank's part of the job's next window, as of [`Self::announce_waiting`].
-    pub fn register(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
+    pub fn register(
+        self: &Arc<Self>,
+        region: Arc<Region>,
+        element: u64,
+    ) -> Result<Arc<Registration>> {
         let slot = self.free_slots.lock().pop_front().ok_or(Error::TooMany {
             what: "windows at once on a communicator",
             asked: USER_SLOTS as u64 + 1,
             limit: USER_SLOTS as u64,
         })?;
-        let registration = self.registration(slot, region);
+        let registration = self.registration(slot, region, element);
         self.serials.lock().waiting.push_back(Arc::downgrade(&registration));
         Ok(registration)
     }
@@ -94,11 +101,16 @@ impl Registry {
 
     /// Makes `region` this rank's part of the collectives' window, which users' do not pair with.
     pub fn register_staging(self: &Arc<Self>, region: Arc<Region>) -> Result<Arc<Registration>> {
-        let registration = self.registration(USER_SLOTS, region);
+        let registration = self.registration(USER_SLOTS, region, 1);
         registration.announce(STAGING_SERIAL).map(|()| registration)
     }
 
-    fn registration(self: &Arc<Self>, slot: usize, region: Arc<Region>) -> Arc<Registration> {
+    fn registration(
+        self: &Arc<Self>,
+        slot: usize,
+        region: Arc<Region>,
+        element: u64,
+    ) -> Arc<Registration> {
         static HANDLES: AtomicU64 = AtomicU64::new(1);
         let handle = WindowHandle {
             handle: HANDLES.fetch_add(1, Ordering::Relaxed) * (WINDOW_SLOT_MASK + 1) + slot as u64,
@@ -107,18 +119,27 @@ impl Registry {
             in_host_memory: (region.location == Location::Host).into(),
         };
         let (registry, (serial, reaches_host_memory, mapped)) = (self.clone(), Default::default());
-        Arc::new(Registration { registry, handle, serial, region, reaches_host_memory, mapped })
+        Arc::new(Registration {
+            registry,
+            handle,
+            serial,
+            region,
+            element,
+            reaches_host_memory,
+            mapped,
+        })
     }
 
     /// Every rank's part of a window, and the regions of those that are mapped.
-    fn gather(&self, serial: u32) -> Result<(Vec<Extent>, Vec<Arc<Region>>)> {
+    fn gather(&self, serial: u32, element: u64) -> Result<(Vec<Extent>, Vec<Arc<Region>>)> {
         let parts = self.directory.wait_for(
             serial,
             self.seat.settings.host_timeout(),
             &self.seat.health,
         )?;
+        self.check_elements(serial, element, &parts)?;
         let (mut extents, mut regions) = (Vec::new(), Vec::new());
-        for (rank, Part { bytes, location, access }) in (0..).map(Rank).zip(parts) {
+        for (rank, Part { bytes, location, access, .. }) in (0..).map(Rank).zip(parts) {
             extents.push(match access {
                 Access::Remote => Extent { address: 0, bytes, location, gone: false },
                 Access::Direct(region) => Extent::of(regions.push_mut(region)),
@@ -131,6 +152,19 @@ impl Registry {
             });
         }
         Ok((extents, regions))
+    }
+
+    /// Elements of different sizes show that the ranks made their windows in different orders.
+    /// That faults the job, and the error is only a stand-in for the report.
+    fn check_elements(&self, serial: u32, ours: u64, parts: &[Part]) -> Result<()> {
+        let odd = (0..).map(Rank).zip(parts).find(|(_, part)| part.element != ours);
+        let Some((peer, Part { element: theirs, .. })) = odd else { return Ok(()) };
+        let (health, rank) = (&self.seat.health, self.seat.health.rank);
+        let detail = format!(
+            "the size of window {serial}'s elements differs: {ours} on rank {rank}, {theirs} on rank {peer}; every rank creates the same windows in the same order"
+        );
+        health.raise(Finding::new(Cause::Mismatch, Operation::None, rank, Some(peer), detail));
+        Err(Error::Invalid("the communicator has faulted".into()))
     }
 
     /// `None` if the rank has closed: that is an error only for a kernel that names its part.
@@ -157,7 +191,7 @@ impl Registry {
     pub fn connect(&self) -> Result<()> {
         let mut controls = self.controls.lock();
         if controls.is_none() {
-            let (extents, regions) = self.gather(CONTROL_SERIAL)?;
+            let (extents, regions) = self.gather(CONTROL_SERIAL, 1)?;
             self.seat
                 .proxy
                 .lock()
@@ -195,7 +229,7 @@ impl Registration {
 
     fn announce(&self, serial: u32) -> Result<()> {
         self.registry.seat.proxy.lock().windows.publish(serial, self.region.clone());
-        self.registry.peers.announce(serial, &self.region)?;
+        self.registry.peers.announce(serial, &self.region, self.element)?;
         self.serial.get_or_init(|| serial);
         Ok(())
     }
@@ -214,7 +248,7 @@ impl Registration {
             }
             let unshared = || Error::Invalid("the window's group failed to share it".into());
             let serial = *self.serial.get().ok_or_else(unshared)?;
-            let (parts, regions) = registry.gather(serial)?;
+            let (parts, regions) = registry.gather(serial, self.element)?;
             let in_host = |region: &Arc<Region>| region.location == Location::Host;
             let reaches_host_memory = regions.iter().chain([&self.region]).any(in_host);
             self.reaches_host_memory.store(reaches_host_memory, Ordering::Relaxed);

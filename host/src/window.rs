@@ -11,8 +11,9 @@ use std::sync::Arc;
 /// This rank's part of an array that every rank can put to and get from. Kernels get it as a
 /// [`device::Window`](crate::device::Window); on the host it dereferences to a [`Buffer`].
 ///
-/// Every rank creates the same windows in the same order; their lengths may differ. The memory is
-/// freed once every rank has dropped its part, and no launch, command or captured graph uses it.
+/// Every rank creates the same windows in the same order. Their lengths may differ, but elements
+/// of different sizes fault the first launch that uses the window. The memory is freed once every
+/// rank has dropped its part, and no launch, command or captured graph uses it.
 #[derive(Clone)]
 pub struct Window<T> {
     // First, so that it is dropped before the buffer tidies up.
@@ -22,7 +23,8 @@ pub struct Window<T> {
 
 impl<T: Pod> Window<T> {
     pub(crate) fn new(buffer: Buffer<T>) -> Result<Self> {
-        let registration = buffer.owner.0.registry.register(buffer.region.clone())?;
+        let (region, element) = (buffer.region.clone(), size_of::<T>() as u64);
+        let registration = buffer.owner.0.registry.register(region, element)?;
         Ok(Self { registration, buffer })
     }
 }

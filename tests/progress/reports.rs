@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_report_shows_busy_queues).only(Setup::is_plain),
         test!(a_report_shows_the_oldest_open_operation).only(|setup| setup.name == "cpu_seeded"),
         test!(a_window_that_a_peer_never_creates_is_named).only(Setup::is_plain),
+        test!(windows_made_in_different_orders_are_named),
         test!(stats_count_operations_bytes_and_stalls).only(Setup::is_plain),
         test!(a_fault_is_logged_once).only(is_plain_cpu),
     ]
@@ -138,6 +139,18 @@ fn a_window_that_a_peer_never_creates_is_named(setup: &Setup) -> Result<()> {
     let report = report_of(launch);
     assert_eq!((report.fault().cause(), report.fault().peer()), (Cause::Timeout, Some(Rank(1))));
     assert_says(&report, "rank 1 has not created its window 1");
+    Ok(())
+}
+
+fn windows_made_in_different_orders_are_named(setup: &Setup) -> Result<()> {
+    let comms = setup.job(2)?;
+    let (words, _bytes) = (comms[0].window::<u64>(1)?, comms[0].window::<u8>(8)?);
+    let _swapped = (comms[1].window::<u8>(8)?, comms[1].window::<u64>(1)?);
+    let launch = comms[0].launch(exchange::fire_and_forget, Grid::new(1, 1), (&words, &words));
+    let report = report_of(launch);
+    assert_eq!((report.fault().cause(), report.fault().peer()), (Cause::Mismatch, Some(Rank(1))));
+    assert_says(&report, "window 1's elements differs: 8 on rank 0, 1 on rank 1");
+    assert_eq!(report_of(comms[1].check()).fault(), report.fault());
     Ok(())
 }
 

@@ -94,7 +94,7 @@ impl Inbox {
                 self.change(|state| state.answers[from.index()].push_back(bytes))
             }
             News::Failed(reason) => self.lose(from, format!("it could not be created: {reason}")),
-            News::Announce { serial, bytes, location, export } => {
+            News::Announce { serial, bytes, element, location, export } => {
                 let access = match (self.routes[from.index()], export) {
                     (Route::Sibling, _) => return,
                     (Route::Ucx, _) => Access::Remote,
@@ -103,7 +103,7 @@ impl Inbox {
                         return self.lose(from, describe(Loss::Garbled).into());
                     }
                 };
-                self.directory.announced(from, serial, Part { bytes, location, access });
+                self.directory.announced(from, serial, Part { bytes, element, location, access });
             }
             // Closing released everything.
             News::Release { .. } if self.state.lock().closed[from.index()] => {}

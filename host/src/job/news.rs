@@ -18,6 +18,7 @@ pub(super) enum News {
     Announce {
         serial: u32,
         bytes: u64,
+        element: u64,
         location: Location,
         export: Option<Export>,
     },
@@ -45,8 +46,9 @@ impl News {
         match self {
             Self::Answer(bytes) => w.u8(1).bytes(bytes),
             Self::Failed(reason) => w.u8(2).bytes(clip(reason)),
-            Self::Announce { serial, bytes, location, export } => {
-                w.u8(3).u32(*serial).u64(*bytes).u8((*location == Location::Host).into());
+            Self::Announce { serial, bytes, element, location, export } => {
+                w.u8(3).u32(*serial).u64(*bytes).u64(*element);
+                w.u8((*location == Location::Host).into());
                 write_export(&mut w, export.as_ref());
                 &mut w
             }
@@ -67,6 +69,7 @@ impl News {
                 3 => Self::Announce {
                     serial: r.u32()?,
                     bytes: r.u64()?,
+                    element: r.u64()?,
                     location: *[Location::Gpu, Location::Host].get(usize::from(r.u8()?))?,
                     export: read_export(r)?,
                 },
@@ -107,8 +110,13 @@ mod tests {
         let segment = Export::Segment(SegmentName { pid: 1, fd: 2, inode: 3 });
         let ipc = Export::Ipc { handle: [7; 64], offset: 1 << 33 };
         let fault = Fault::new(Cause::Timeout, Operation::Flush, Rank(3), Some(Rank(1)));
-        let announce =
-            |location, export| News::Announce { serial: 9, bytes: 1 << 40, location, export };
+        let announce = |location, export| News::Announce {
+            serial: 9,
+            bytes: 1 << 40,
+            element: 4,
+            location,
+            export,
+        };
         for news in [
             News::Answer(vec![1, 2]),
             News::Failed("no memory".into()),

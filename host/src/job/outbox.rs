@@ -94,7 +94,7 @@ impl Outbox {
 }
 
 impl Peers for Outbox {
-    fn announce(&self, serial: u32, region: &Arc<Region>) -> Result<()> {
+    fn announce(&self, serial: u32, region: &Arc<Region>, element: u64) -> Result<()> {
         let Region { bytes, location, .. } = **region;
         let export = self.exports.then(|| self.device.export(region)).transpose()?;
         self.leases
@@ -102,10 +102,11 @@ impl Peers for Outbox {
             .insert(serial, Arc::new(Lease { serial, control: Arc::downgrade(&self.control) }));
         let is_direct = |other: &Arc<Inbox>| other.routes[self.rank().index()] == Route::Sibling;
         for sibling in self.siblings.iter().filter_map(Weak::upgrade).filter(is_direct) {
-            let part = Part { bytes, location, access: Access::Direct(region.clone()) };
+            let part = Part { bytes, element, location, access: Access::Direct(region.clone()) };
             sibling.directory.announced(self.rank(), serial, part);
         }
-        self.control.broadcast(News::Announce { serial, bytes, location, export }.encode());
+        let news = News::Announce { serial, bytes, element, location, export };
+        self.control.broadcast(news.encode());
         Ok(())
     }
 
