@@ -2,11 +2,13 @@
 #![cfg_attr(not(feature = "cuda"), allow(unused))]
 
 use crate::jobs::{PATIENCE, Relay, Stall, each, is_plain_cuda, peek, wait_until};
-use outrigger::{Cause, Communicator, Error, Result};
+use outrigger::{Cause, Communicator, Error, Grid, Result};
+use outrigger_tests::calls::push_and_go;
 use outrigger_tests::harness::capture::Graph;
 use outrigger_tests::harness::{Setup, Test};
 use outrigger_tests::progress::waits::{cause, wait};
 use outrigger_tests::{cuda, test};
+use std::sync::mpsc;
 
 pub fn tests() -> Vec<Test> {
     let either_mover = |setup: &Setup| matches!(setup.name, "cuda" | "cuda_driver");
@@ -14,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         test!(replays_mix_with_plain_launches).only(Setup::is_cuda),
         test!(a_thousand_replays_with_ranks_out_of_step).only(is_plain_cuda),
         test!(a_graph_keeps_its_windows_until_it_is_destroyed).only(is_plain_cuda),
+        test!(a_graphs_busy_fifo_holds_up_no_other_graphs_end).only(is_plain_cuda),
         test!(a_replay_after_the_drop_ends_harmlessly).only(either_mover),
         test!(a_drop_ends_a_replay_that_waits).only(either_mover),
         test!(nothing_waits_for_a_captured_launch).only(is_plain_cuda),
@@ -85,6 +88,22 @@ fn a_graph_keeps_its_windows_until_it_is_destroyed(setup: &Setup) -> Result<()> 
     wait_until("the window is freed", || {
         comms[0].synchronize().map(|()| allocation_at(address) != allocation)
     })
+}
+
+/// The driver lets go of what every graph holds on one thread.
+fn a_graphs_busy_fifo_holds_up_no_other_graphs_end(setup: &Setup) -> Result<()> {
+    let (comms, (release, released)) = (setup.job(1)?, mpsc::channel::<()>());
+    let fifo = comms[0].fifo(4, move |_| released.recv().unwrap_or_default())?;
+    let push = || comms[0].launch(push_and_go, Grid::new(1, 1), (&fifo, 1)).map(drop);
+    let graph = Graph::capture(&comms, push)?;
+    graph.replay();
+    graph.synchronize();
+    drop(fifo);
+    drop(graph);
+    a_graph_keeps_its_windows_until_it_is_destroyed(setup)?;
+    comms[0].check()?;
+    drop(release);
+    Ok(())
 }
 
 fn a_replay_after_the_drop_ends_harmlessly(setup: &Setup) -> Result<()> {

@@ -9,7 +9,7 @@ use cust::sys::{
     self, CUDA_KERNEL_NODE_PARAMS, CUcontext, CUfunction, CUgraph, CUgraphExec, CUgraphNode,
 };
 use std::ffi::c_void;
-use std::ptr;
+use std::{ptr, thread};
 
 const MOST_CACHED: usize = 32;
 /// `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC`, and `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC`.
@@ -142,7 +142,10 @@ impl Plan {
     pub unsafe fn capture(&self, stream: RawStream, holds: Vec<Hold>) -> Result<()> {
         unsafe extern "C" fn let_go(holds: *mut c_void) {
             // SAFETY: the driver passes back the box below, once.
-            drop(unsafe { Box::from_raw(holds.cast::<Vec<Hold>>()) });
+            let holds = unsafe { Box::from_raw(holds.cast::<Vec<Hold>>()) };
+            // The driver's thread must not block, and a FIFO's last holder waits for its handler.
+            let _dropped_here_if_no_thread_starts =
+                thread::Builder::new().name("graph-end".into()).spawn(move || drop(holds));
         }
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut graph, mut after, mut count, mut object) =
