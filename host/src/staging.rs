@@ -77,6 +77,8 @@ impl Staging {
             }
             _ => "",
         };
-        Some(format!("this rank's {call} was waiting for rank {peer}{hint}"))
+        Some(format!(
+            "on the collectives' own context and signals, this rank's {call} was waiting for rank {peer}{hint}"
+        ))
     }
 }

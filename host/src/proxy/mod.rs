@@ -258,6 +258,9 @@ impl Proxy {
         let describe = |(index, (issued, completed)): (u32, _)| {
             let (group, peer) = (index / self.ranks, index % self.ranks);
             let (name, popped) = match self.queues.get(index as usize) {
+                Some((queue, _)) if (index + self.ranks) as usize >= self.queues.len() => {
+                    ("the collectives' queue".into(), format!("popped {}", queue.next()))
+                }
                 Some((queue, _)) => {
                     (format!("context {group}"), format!("popped {}", queue.next()))
                 }
