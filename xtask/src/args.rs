@@ -15,9 +15,9 @@ Usage: cargo xtask TASK [OPTIONS]
   lint              Run rustfmt, clippy (CPU, CUDA and PTX builds) and rustdoc
   package           Package the workspace; outside the checkout, install the command line from
                     a git URL, and run a new project against that URL and the packages
-  build-ptx         Write kernels/kernels.ptx, and assemble every kernel crate with ptxas
-      --check         Write nothing; fail if kernels/kernels.ptx is stale
-      --only LIST     Some of: kernels, tests, examples, benches
+  build-ptx         Write the committed PTX, and assemble every kernel crate with ptxas
+      --check         Write nothing; fail if the committed PTX is stale
+      --only LIST     Some of: kernels, cli-kernels, tests, examples, benches
       -v, --verbose   Print each kernel's registers, stack and spills
   bench-peers       Time NCCL's device code beside ours, both posting to our proxy, on a GPU
   bundle            Put CUDA builds into one folder, for a GPU machine that has no Rust

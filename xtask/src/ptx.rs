@@ -12,9 +12,9 @@ use crate::ptxas;
 use crate::workspace::{Package, Workspace};
 
 /// The folders whose library is a kernel crate.
-const KERNEL_FOLDERS: [&str; 4] = ["kernels", "tests", "examples", "benches"];
-/// The built-in kernels ship as PTX, so that their users need no PTX toolchain.
-pub const COMMITTED: &str = "kernels/kernels.ptx";
+const KERNEL_FOLDERS: [&str; 5] = ["kernels", "cli-kernels", "tests", "examples", "benches"];
+/// These ship their PTX, so that their users need no PTX toolchain.
+const SHIPPED_FOLDERS: [&str; 2] = ["kernels", "cli-kernels"];
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {
@@ -39,8 +39,8 @@ pub fn build(workspace: &Workspace, options: &Options, skips: &mut Skips) -> Res
         if let Some(assembler) = &assembler {
             ptxas::assemble(assembler, &ptx, options.verbose, skips)?;
         }
-        if package.dir == workspace.root.join("kernels") {
-            update(&workspace.root, &ptx, options.check)?;
+        if SHIPPED_FOLDERS.iter().any(|folder| package.dir == workspace.root.join(folder)) {
+            update(&committed(package), &ptx, options.check)?;
         }
     }
     Ok(())
@@ -48,7 +48,23 @@ pub fn build(workspace: &Workspace, options: &Options, skips: &mut Skips) -> Res
 
 /// Brings the committed PTX up to date, without assembling it.
 pub fn refresh(workspace: &Workspace) -> Result<()> {
-    update(&workspace.root, &compile(workspace, workspace.require("kernels")?)?, false)
+    shipped(workspace).try_for_each(|it| update(&committed(it), &compile(workspace, it)?, false))
+}
+
+/// All the committed PTX, as one text.
+pub fn read_committed(workspace: &Workspace) -> Result<String> {
+    let read = |path: PathBuf| {
+        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    shipped(workspace).map(committed).map(read).collect()
+}
+
+fn shipped(workspace: &Workspace) -> impl Iterator<Item = &Package> {
+    SHIPPED_FOLDERS.iter().filter_map(|folder| workspace.in_folder(folder))
+}
+
+fn committed(package: &Package) -> PathBuf {
+    package.dir.join("kernels.ptx")
 }
 
 pub fn kernel_crates(workspace: &Workspace) -> impl Iterator<Item = &Package> {
@@ -74,14 +90,14 @@ fn compile(workspace: &Workspace, package: &Package) -> Result<PathBuf> {
 }
 
 /// Leaves a fresh file untouched, since all that embeds it would be rebuilt.
-fn update(root: &Path, built: &Path, check: bool) -> Result<()> {
-    let (ptx, committed) = (fs::read(built)?, root.join(COMMITTED));
-    if fs::read(&committed).is_ok_and(|old| old == ptx) {
+fn update(committed: &Path, built: &Path, check: bool) -> Result<()> {
+    let (ptx, name) = (fs::read(built)?, committed.display());
+    if fs::read(committed).is_ok_and(|old| old == ptx) {
         return Ok(());
     }
-    ensure!(!check, "{COMMITTED} is stale; run `cargo xtask build-ptx` and commit the result");
-    fs::write(&committed, &ptx).with_context(|| format!("cannot write {COMMITTED}"))?;
-    eprintln!("wrote {COMMITTED} ({} KiB)", ptx.len().div_ceil(1024));
+    ensure!(!check, "{name} is stale; run `cargo xtask build-ptx` and commit the result");
+    fs::write(committed, &ptx).with_context(|| format!("cannot write {name}"))?;
+    eprintln!("wrote {name} ({} KiB)", ptx.len().div_ceil(1024));
     Ok(())
 }
 
@@ -92,17 +108,16 @@ mod tests {
     #[test]
     fn a_check_fails_on_stale_ptx_and_writes_nothing() {
         let root = tempfile::tempdir().unwrap();
-        let (root, built) = (root.path(), &root.path().join("built.ptx"));
-        fs::create_dir(root.join("kernels")).unwrap();
-        fs::write(root.join(COMMITTED), "old").unwrap();
+        let [committed, built] = &["kernels.ptx", "built.ptx"].map(|name| root.path().join(name));
+        fs::write(committed, "old").unwrap();
         fs::write(built, "new").unwrap();
 
-        let error = update(root, built, true).unwrap_err().to_string();
+        let error = update(committed, built, true).unwrap_err().to_string();
         assert!(error.contains("cargo xtask build-ptx"), "{error}");
-        assert_eq!(fs::read(root.join(COMMITTED)).unwrap(), b"old");
+        assert_eq!(fs::read(committed).unwrap(), b"old");
 
-        update(root, built, false).unwrap();
-        assert_eq!(fs::read(root.join(COMMITTED)).unwrap(), b"new");
-        update(root, built, true).unwrap();
+        update(committed, built, false).unwrap();
+        assert_eq!(fs::read(committed).unwrap(), b"new");
+        update(committed, built, true).unwrap();
     }
 }

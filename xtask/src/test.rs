@@ -1,8 +1,8 @@
 //! `cargo xtask test`.
 
+use std::env;
 use std::ffi::OsString;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -77,8 +77,7 @@ fn check_protocol(workspace: &Workspace) -> Result<()> {
         return Ok(());
     }
     announce("checking the PTX's stores, atomics and fences");
-    let ptx = fs::read_to_string(workspace.root.join(ptx::COMMITTED)).context(ptx::COMMITTED)?;
-    protocol::check(&ptx).context(ptx::COMMITTED)
+    protocol::check(&ptx::read_committed(workspace)?).context("the committed PTX")
 }
 
 fn provide_tools(cargo: &mut Command, skips: &mut Skips) -> Result<()> {

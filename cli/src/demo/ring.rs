@@ -2,7 +2,7 @@
 
 use crate::job::Queue;
 use outrigger::{Backend, Buffer, Builder, Communicator, Grid, Result, Window};
-use outrigger_kernels::demo::{END, SLOTS, demo_by_gfd, demo_by_trigger};
+use outrigger_cli_kernels::demo::{END, SLOTS, demo_by_gfd, demo_by_trigger};
 use std::time::{Duration, Instant};
 
 /// Streams of pieces that go round side by side.

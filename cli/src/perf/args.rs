@@ -3,7 +3,7 @@
 use crate::job::{JobArgs, Queue, count};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use outrigger_kernels::moe::Shape;
+use outrigger_cli_kernels::moe::Shape;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -50,6 +50,8 @@ pub enum Op {
     AllReduce,
     /// Equal parts; a size is the whole buffer's
     AllToAll,
+    /// The same, with larger parts for ranks further round the ring
+    AllToAllUneven,
     /// Each rank sends to the next, and receives from the one before
     Sendrecv,
     /// A mixture-of-experts dispatch and combine; a size is one token's [default: 14k on a GPU]
@@ -59,10 +61,8 @@ pub enum Op {
 impl Op {
     pub fn is_collective(self) -> bool {
         use Op::*;
-        matches!(
-            self,
-            Barrier | Broadcast | AllGather | ReduceScatter | AllReduce | AllToAll | Sendrecv
-        )
+        matches!(self, Barrier | Broadcast | AllGather | ReduceScatter | AllReduce)
+            || matches!(self, AllToAll | AllToAllUneven | Sendrecv)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use outrigger::{
     Backend, Buffer, Builder, Communicator, Error, Grid, Launch, Mover, Rank, Transport, Window,
 };
-use outrigger_kernels::perf::meet;
+use outrigger_cli_kernels::perf::meet;
 use serde_json::Value;
 
 /// One size's result.

@@ -44,8 +44,31 @@ impl Shape {
         match self.op {
             Op::AllReduce => 2.0 * others,
             Op::AllGather | Op::ReduceScatter | Op::AllToAll => others,
+            Op::AllToAllUneven => 1.0 - (self.ranks as f64).powi(-2),
             _ => 1.0,
         }
+    }
+
+    /// An uneven part's length. These grow as 1, 3, 5 and so on round the ring, so that every rank
+    /// sends `count` elements and receives as many.
+    fn uneven_part(self, from: usize, to: usize) -> usize {
+        let up_to = |distance: usize| self.count * distance.pow(2) / self.ranks.pow(2);
+        let distance = (to + self.ranks - from) % self.ranks;
+        up_to(distance + 1) - up_to(distance)
+    }
+
+    /// The lengths of the uneven parts that `rank` sends, and of those that it receives.
+    fn uneven_parts(self, rank: usize) -> [Vec<usize>; 2] {
+        let sent = (0..self.ranks).map(|to| self.uneven_part(rank, to));
+        let received = (0..self.ranks).map(|from| self.uneven_part(from, rank));
+        [sent.collect(), received.collect()]
+    }
+
+    /// Where each rank's uneven part for `rank` starts: in the output, and in that rank's input.
+    fn uneven_starts(self, rank: usize) -> Vec<(usize, usize)> {
+        let in_output = |from| (0..from).map(|earlier| self.uneven_part(earlier, rank)).sum();
+        let in_input = |from| (0..rank).map(|earlier| self.uneven_part(from, earlier)).sum();
+        (0..self.ranks).map(|from| (in_output(from), in_input(from))).collect()
     }
 }
 
@@ -74,11 +97,17 @@ impl Pattern {
         let Shape { op, ranks, count } = self.shape;
         let of_ranks: usize = (0..ranks).map(Self::of_rank).sum();
         let sum = move |index| (ranks * self.of_index(index) + of_ranks) as f32;
+        let starts = self.shape.uneven_starts(rank);
         move |index| match op {
             Op::AllReduce => sum(index),
             Op::ReduceScatter => sum(rank * count + index),
             Op::AllGather => self.input(index / count, index % count),
             Op::AllToAll => self.input(index / count, rank * count + index % count),
+            Op::AllToAllUneven => {
+                let from = starts.partition_point(|&(in_output, _)| in_output <= index) - 1;
+                let (in_output, in_input) = starts[from];
+                self.input(from, in_input + index - in_output)
+            }
             Op::Sendrecv => self.input((rank + ranks - 1) % ranks, index),
             _ => self.input(0, index),
         }
@@ -114,12 +143,13 @@ impl<'a> Collectives<'a> {
             let (input, _) = buffers.push_mut((input.slice(..sent)?, output.slice(..received)?));
             fill(input, |index| pattern.input(comm.rank().index(), index))?;
         }
+        let parts = job.for_each(|comm| Ok(shape.uneven_parts(comm.rank().index())))?;
         job.meet()?;
         job.synchronize()?;
         let (start, mut last) = (Instant::now(), None);
         for _ in 0..iters {
             job.launch(|index, comm| {
-                last = Some(call(shape.op, comm, &buffers[index])?);
+                last = Some(call(shape.op, comm, &buffers[index], &parts[index])?);
                 Ok(None)
             })?;
         }
@@ -139,6 +169,7 @@ fn call(
     op: Op,
     comm: &Communicator,
     (input, output): &(Buffer<f32>, Buffer<f32>),
+    [sent, received]: &[Vec<usize>; 2],
 ) -> outrigger::Result<Launch> {
     match op {
         Op::Broadcast => comm.broadcast(input, output, Rank(0)),
@@ -146,6 +177,7 @@ fn call(
         Op::ReduceScatter => comm.reduce_scatter(input, output, Reduction::Sum),
         Op::AllReduce => comm.all_reduce(input, output, Reduction::Sum),
         Op::AllToAll => comm.all_to_all(input, output),
+        Op::AllToAllUneven => comm.all_to_all_uneven(input, sent, output, received),
         Op::Sendrecv => {
             let (rank, ranks) = (comm.rank().0, comm.ranks() as u32);
             comm.send(input, Rank((rank + 1) % ranks))?;
@@ -205,6 +237,12 @@ impl Bench for Collectives<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn uneven_parts_differ_and_fill_both_buffers() {
+        let parts = Shape::new(Op::AllToAllUneven, 3, 4 * 90).uneven_parts(1);
+        assert_eq!(parts, [[50, 10, 30], [30, 10, 50]]);
+    }
 
     #[test]
     fn one_wrong_element_is_counted_and_an_earlier_run_is_all_wrong() -> Result<()> {

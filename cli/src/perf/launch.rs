@@ -3,7 +3,7 @@
 use super::bench::{Bench, Job, Row};
 use anyhow::Result;
 use outrigger::{Buffer, Grid};
-use outrigger_kernels::perf::count_launch;
+use outrigger_cli_kernels::perf::count_launch;
 use std::time::Instant;
 
 pub struct Launches<'a> {

@@ -4,7 +4,7 @@ use super::bench::{Bench, Job, Row, seconds};
 use anyhow::Result;
 use outrigger::device::bytemuck::Zeroable;
 use outrigger::{Buffer, Fifo, Grid, ProxyTrigger};
-use outrigger_kernels::perf::{Run, message, option, push};
+use outrigger_cli_kernels::perf::{Run, message, option, push};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -5,7 +5,7 @@ use super::bench::{Bench, Job, Row, seconds};
 use crate::job::Queue;
 use anyhow::{Result, ensure};
 use outrigger::{Buffer, Communicator, Grid, Launch, Rank, Window};
-use outrigger_kernels::perf::{
+use outrigger_cli_kernels::perf::{
     Run, collect_signals, fill, op, option, ping_pong, put_counter, stream, verify,
 };
 

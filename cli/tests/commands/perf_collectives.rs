@@ -18,6 +18,7 @@ fn sizes_are_rounded_to_fit_the_ranks_and_checked() {
         ("reduce_scatter", parted, 2.0 / 3.0),
         ("all_reduce", whole, 4.0 / 3.0),
         ("all_to_all", parted, 2.0 / 3.0),
+        ("all_to_all_uneven", whole, 8.0 / 9.0),
         ("sendrecv", whole, 1.0),
     ] {
         let mut printed = succeeds(&mut perf(&format!("{op} -b 100 -e 100000 -f 1000 --json")));

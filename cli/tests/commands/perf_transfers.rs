@@ -3,7 +3,7 @@
 use super::{fails, outrigger, succeeds};
 use outrigger::device::bytemuck::Zeroable;
 use outrigger::{Backend, Communicator, Grid};
-use outrigger_kernels::perf::{Run, fill, verify};
+use outrigger_cli_kernels::perf::{Run, fill, verify};
 use serde_json::Value;
 use std::process::Command;
 

@@ -13,7 +13,7 @@ use half::bf16;
 use kernels::{Routing, Shape};
 use model::Model;
 use outrigger::{Grid, Transport, Window};
-use outrigger_kernels::{moe as kernels, moe_direct as direct};
+use outrigger_cli_kernels::{moe as kernels, moe_direct as direct};
 use std::collections::HashSet;
 use std::time::Instant;
 
