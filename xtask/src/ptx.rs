@@ -39,7 +39,7 @@ pub fn build(workspace: &Workspace, options: &Options, skips: &mut Skips) -> Res
         if let Some(assembler) = &assembler {
             ptxas::assemble(assembler, &ptx, options.verbose, skips)?;
         }
-        if SHIPPED_FOLDERS.iter().any(|folder| package.dir == workspace.root.join(folder)) {
+        if shipped(workspace).any(|it| it.dir == package.dir) {
             update(&committed(package), &ptx, options.check)?;
         }
     }

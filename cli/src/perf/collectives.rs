@@ -97,7 +97,7 @@ impl Pattern {
         let Shape { op, ranks, count } = self.shape;
         let of_ranks: usize = (0..ranks).map(Self::of_rank).sum();
         let sum = move |index| (ranks * self.of_index(index) + of_ranks) as f32;
-        let starts = self.shape.uneven_starts(rank);
+        let starts = if op == Op::AllToAllUneven { self.shape.uneven_starts(rank) } else { vec![] };
         move |index| match op {
             Op::AllReduce => sum(index),
             Op::ReduceScatter => sum(rank * count + index),
