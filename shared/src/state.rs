@@ -172,7 +172,7 @@ pub struct Mailbox {
     pub tail: Line<u64>,
     /// From the mover: commands done.
     pub done: Line<u64>,
-    /// From the mover: nonzero while it holds the ring.
+    /// From the mover: nonzero while it holds the ring. With the driver mover: while a replay runs.
     pub serving: Line<u64>,
     /// From the mover: changes when a batch is large enough for the boost.
     pub boost: Line<u64>,

@@ -141,6 +141,16 @@ pub fn mark_call(comm: Comm, call: u32) {
     }
 }
 
+/// Tells the host whether a replay runs on a rank that has no resident mover to do so.
+#[kernel]
+pub fn mark_replay(comm: Comm, is_running: u32) {
+    // SAFETY: the launch holds the state, and so its mailbox.
+    unsafe {
+        let mailbox = arch::read_8(field!(state_of(comm), RankState, settings.0.mailbox));
+        arch::store_u64(field!(mailbox, Mailbox, serving), is_running.into(), Scope::System);
+    }
+}
+
 /// Waits until another rank of this GPU has ended its launch number `launch`, or has marked that
 /// launch's call `call`. It has no limit of its own, since that launch has, and ends at a fault.
 #[kernel]

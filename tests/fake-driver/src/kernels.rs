@@ -19,6 +19,7 @@ static KERNELS: LazyLock<Mutex<HashMap<&str, Binder>>> = LazyLock::new(|| {
             entry(bracket::add_word()),
             entry(bracket::await_call()),
             entry(bracket::mark_call()),
+            entry(bracket::mark_replay()),
             entry(collectives::copy_bytes()),
             entry(bracket::detect_overlap()),
             entry(bracket::finish()),

@@ -201,6 +201,9 @@ impl<'a> Bracket<'a> {
             return Ok(plan);
         }
         let mut lasts = self.add_movers(&mut plan, comm, counted, longest)?;
+        if !counted {
+            self.mark_replays(&mut plan, &mut lasts, true)?;
+        }
         self.add_steps(&mut plan, &mut lasts, counted)?;
         let ranks = RankResources::list(self.ranks.iter().copied(), []);
         let with_movers = self.mover_blocks.iter().rfold(0u32, |bits, &it| bits << 1 | it.min(1));
@@ -209,8 +212,29 @@ impl<'a> Bracket<'a> {
         let finish = node(self.gpu, finish, Grid::new(self.ranks.len(), 32), comm, |it| {
             it.with(&ranks).with(&u32::from(counted)).with(&with_movers)
         })?;
-        plan.add(finish, lasts.into_iter().flatten());
+        let finish = plan.add(finish, lasts.iter().copied().flatten());
+        if !counted {
+            lasts.fill(Some(finish));
+            self.mark_replays(&mut plan, &mut lasts, false)?;
+        }
         Ok(plan)
+    }
+
+    /// Shows the host the replays of the ranks that use the driver mover, so that a drop aborts them.
+    fn mark_replays(
+        &self,
+        plan: &mut Plan,
+        lasts: &mut [Option<usize>],
+        are_running: bool,
+    ) -> Result<()> {
+        for (rank, last) in self.ranks.iter().zip(lasts).filter(|(it, _)| it.mover_blocks == 0) {
+            let mark =
+                node(self.gpu, bracket::mark_replay(), Grid::new(1, 1), &rank.handle, |it| {
+                    it.with(&u32::from(are_running))
+                })?;
+            *last = Some(plan.add(mark, *last));
+        }
+        Ok(())
     }
 
     /// Returns, for each rank, the node that its first kernel follows, if there is any mover.
