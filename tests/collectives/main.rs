@@ -19,6 +19,7 @@ mod thread_ends;
 mod types;
 
 fn main() {
+    outrigger::internal::keep_ucx_runtimes();
     let areas = [
         moving::tests(),
         reducing::tests(),

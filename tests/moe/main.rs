@@ -9,6 +9,7 @@ mod sequences;
 mod zero_copy;
 
 fn main() {
+    outrigger::internal::keep_ucx_runtimes();
     let tests = [
         forms::tests(),
         sequences::tests(),

@@ -33,6 +33,7 @@ fn across_processes(tests: Vec<Test>) -> Vec<Test> {
 }
 
 fn main() {
+    outrigger::internal::keep_ucx_runtimes();
     let areas = [
         across_processes(atomics::tests()),
         direct::tests(),

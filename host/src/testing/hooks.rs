@@ -28,6 +28,12 @@ impl Builder {
     }
 }
 
+/// Has UCX's contexts and shared staging memory outlive their communicators, for the next job to
+/// use. Making them takes longer than most tests do.
+pub fn keep_ucx_runtimes() {
+    crate::transport::ucx::KEPT_RUNTIMES.lock().get_or_insert_default();
+}
+
 /// Runs `work` while the rank's proxy stands still, as a stalled host's would. The rank must run no kernel.
 pub fn with_proxy_stopped<T>(comm: &Communicator, work: impl FnOnce() -> T) -> T {
     let proxy = &comm.inner.resources.proxy;

@@ -72,6 +72,10 @@ impl Worker {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut command = Command::new(env::current_exe().unwrap());
         command.env(RANK, rank.to_string()).stdin(OwnedFd::from(theirs));
+        if rank > 0 {
+            // Each hardware queue slows a process's start, and one rank needs few.
+            command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+        }
         let connection = Connection { socket: ours, peer: rank };
         Self { process: command.spawn().unwrap(), connection }
     }

@@ -26,6 +26,8 @@ mod ucp;
 mod wire;
 
 pub(crate) use region::{Region, RegionTable, RemoteKey};
+#[cfg(feature = "test-hooks")]
+pub(crate) use ucp::KEPT_RUNTIMES;
 pub(crate) use ucp::{Reach, Registrar};
 
 use super::Remote;

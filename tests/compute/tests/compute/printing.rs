@@ -11,7 +11,7 @@ const PRINT: &str = "--print";
 
 pub fn tests() -> Vec<Test> {
     [test!(numbers_print_as_in_rust), test!(text_prints_as_in_rust)]
-        .map(|test| test.only(Setup::is_plain))
+        .map(|test| test.only(Setup::is_plain).shares_gpu())
         .into()
 }
 

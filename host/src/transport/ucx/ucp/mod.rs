@@ -24,6 +24,8 @@ pub(crate) use config::Reach;
 pub(super) use context::MemoryRegistration;
 pub(super) use info::ucx_info;
 pub(crate) use registrar::Registrar;
+#[cfg(feature = "test-hooks")]
+pub(crate) use runtime::KEPT_RUNTIMES;
 pub(super) use runtime::UcxRuntime;
 pub(super) use worker::Worker;
 

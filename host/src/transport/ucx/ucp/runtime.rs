@@ -23,6 +23,10 @@ const SMALL_JOB: u32 = 16;
 /// No proxy takes this lock.
 static RUNTIMES: PerProcess<Mutex<Vec<Weak<UcxRuntime>>>> = PerProcess::new();
 
+/// Set by a test hook, to hold every runtime that is made from then on.
+#[cfg(feature = "test-hooks")]
+pub static KEPT_RUNTIMES: PerProcess<Mutex<Option<Vec<Arc<UcxRuntime>>>>> = PerProcess::new();
+
 /// It lives as long as any worker that was made from it.
 pub struct UcxRuntime {
     device: Device,
@@ -63,6 +67,8 @@ impl UcxRuntime {
             reaches_gpu: OnceLock::new(),
         });
         runtimes.push(Arc::downgrade(&runtime));
+        #[cfg(feature = "test-hooks")]
+        KEPT_RUNTIMES.lock().iter_mut().for_each(|kept| kept.push(runtime.clone()));
         Ok(runtime)
     }
 
