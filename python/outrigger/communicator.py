@@ -175,7 +175,7 @@ class Communicator(Collectives):
             raise TypeError(f"{kernel.name} takes no keyword arguments: {', '.join(options)}")
         if not isinstance(grid, Grid):
             raise TypeError(f"{kernel.name} needs a Grid(blocks, threads), not {grid!r}")
-        arguments = kernel._bind(self._rank, grid, args)
+        arguments = kernel._bind(self._rank, grid, args, at)
         return kernel._native.launch(self._rank, grid._flatten(), arguments, False, at)
 
     def synchronize(self, *, stream: Stream | None = None) -> None:

@@ -63,7 +63,9 @@ class CudaKernel:
         adopted._adopt(_native.Kernel.loaded(function.ptr, kernel.name, function), kernel.name)
         return adopted
 
-    def _bind(self, rank: _native.Rank, grid: Grid, arguments: Sequence[Any]) -> list[Argument]:
+    def _bind(
+        self, rank: _native.Rank, grid: Grid, arguments: Sequence[Any], stream: int | None
+    ) -> list[Argument]:
         if self._sizes is None:
             self._sizes = self._native.parameter_sizes(rank, grid._flatten())
         if self._sizes[:1] != [_native.COMM_BYTES]:
@@ -71,11 +73,11 @@ class CudaKernel:
         _arguments.check_count(self.name, self._sizes[1:], arguments)
         bound: list[Argument] = [None]
         for index, (size, value) in enumerate(zip(self._sizes[1:], arguments, strict=True), 1):
-            bound.append(_pass(rank, f"parameter {index} of {self.name}", size, value))
+            bound.append(_pass(rank, f"parameter {index} of {self.name}", size, value, stream))
         return bound
 
 
-def _pass(rank: _native.Rank, name: str, size: int, value: Any) -> Argument:
+def _pass(rank: _native.Rank, name: str, size: int, value: Any, stream: int | None) -> Argument:
     if hasattr(value, "__dlpack__"):
         if size == _native.WINDOW_BYTES:
             window: Window = _arguments.window(name, value)
@@ -83,7 +85,7 @@ def _pass(rank: _native.Rank, name: str, size: int, value: Any) -> Argument:
         if size not in (_POINTER_BYTES, _MEMORY_BYTES):
             raise TypeError(f"{name} is a value of {size} bytes, and was given a tensor")
         is_pointer = size == _POINTER_BYTES
-        array = rank.borrow(value, name, is_pointer)
+        array = rank.borrow(value, name, is_pointer, stream)
         return ("pointer" if is_pointer else "memory", array, array.itemsize)
     if type(value) in (bool, int, float):
         kind = f"{'f' if isinstance(value, float) else 'i' if value < 0 else 'u'}{8 * size}"

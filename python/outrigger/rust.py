@@ -51,12 +51,17 @@ class RustKernel:
         parameters = ", ".join(f"{it.name}: {it.type}" for it in self._parameters)
         return f"<kernel {self.name}({parameters})>"
 
-    def _bind(self, rank: _native.Rank, grid: Grid, arguments: Sequence[Any]) -> list[Argument]:
+    def _bind(
+        self, rank: _native.Rank, grid: Grid, arguments: Sequence[Any], stream: int | None
+    ) -> list[Argument]:
         parameters = self._parameters[1:]
         _arguments.check_count(self.name, parameters, arguments)
-        return [None, *(self._pass(rank, *it) for it in zip(parameters, arguments, strict=True))]
+        pairs = zip(parameters, arguments, strict=True)
+        return [None, *(self._pass(rank, *it, stream) for it in pairs)]
 
-    def _pass(self, rank: _native.Rank, parameter: _Parameter, value: Any) -> Argument:
+    def _pass(
+        self, rank: _native.Rank, parameter: _Parameter, value: Any, stream: int | None
+    ) -> Argument:
         name = f"`{parameter.name}` of {self.name}"
         kind = parameter.type.rpartition("::")[2]
         if kind == "Fifo":
@@ -68,7 +73,9 @@ class RustKernel:
             return _arguments.raw(name, value, parameter.size)
 
         is_window = parameter.size == _native.WINDOW_BYTES
-        array = _arguments.window(name, value) if is_window else rank.borrow(value, name, False)
+        array = (
+            _arguments.window(name, value) if is_window else rank.borrow(value, name, False, stream)
+        )
         # An alias hides the element's type, but not its size.
         element = match[2] if (match := _ARRAY.fullmatch(parameter.type)) else ""
         if element != "u8" and _DTYPES.get(element, array.dtype) != array.dtype:

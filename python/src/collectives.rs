@@ -22,13 +22,14 @@ impl Operands {
         input: &Bound<'_, PyAny>,
         output: Option<&Bound<'_, PyAny>>,
         writes: bool,
+        stream: Option<usize>,
     ) -> PyResult<Self> {
         let py = input.py();
         let access = if writes { Access::Write } else { Access::Read };
         let Some(output) = output else {
             let tensor = Tensor::of(rank, input, "the tensor", access)?;
             let dtype = tensor.dtype;
-            let buffer = tensor.into_buffer(py, rank)?;
+            let buffer = tensor.into_buffer(py, rank, stream)?;
             return Ok(Self { input: buffer.clone(), output: buffer, dtype });
         };
         let input = Tensor::of(rank, input, "the input", Access::Read)?;
@@ -39,8 +40,8 @@ impl Operands {
             return Err(invalid(format!("the input is {input}, and the output is {output}")));
         }
         Ok(Self {
-            input: input.into_buffer(py, rank)?,
-            output: output.into_buffer(py, rank)?,
+            input: input.into_buffer(py, rank, stream)?,
+            output: output.into_buffer(py, rank, stream)?,
             dtype,
         })
     }

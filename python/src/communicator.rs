@@ -164,12 +164,18 @@ impl Rank {
     }
 
     /// A kernel's argument.
-    fn borrow(&self, tensor: &Bound<'_, PyAny>, name: &str, is_strided: bool) -> PyResult<Array> {
+    fn borrow(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        name: &str,
+        is_strided: bool,
+        stream: Option<usize>,
+    ) -> PyResult<Array> {
         let py = tensor.py();
         let access = if is_strided { Access::Strided } else { Access::Read };
         let mut tensor = Tensor::of(self, tensor, name, access)?;
         let (dtype, shape) = (tensor.dtype, std::mem::take(&mut tensor.shape));
-        let lease = Lease::untracked(tensor.into_buffer(py, self)?);
+        let lease = Lease::untracked(tensor.into_buffer(py, self, stream)?);
         Ok(Array { lease, dtype, shape, device: self.device })
     }
 
@@ -184,7 +190,7 @@ impl Rank {
         other: i64,
         stream: Option<usize>,
     ) -> PyResult<Launch> {
-        let operands = Operands::new(self, input, output, writes)?;
+        let operands = Operands::new(self, input, output, writes, stream)?;
         operands.launch(input.py(), self, name, reduction, rank_of(other)?, stream)
     }
 
@@ -195,7 +201,7 @@ impl Rank {
         counts: [Vec<usize>; 2],
         stream: Option<usize>,
     ) -> PyResult<Launch> {
-        Operands::new(self, input, output, true)?.all_to_all_uneven(
+        Operands::new(self, input, output, true, stream)?.all_to_all_uneven(
             input.py(),
             self,
             counts,

@@ -23,6 +23,7 @@ pub struct MoeExchange {
 struct Tensors<'a, 'py> {
     rank: &'a Rank,
     named: &'a Bound<'py, PyDict>,
+    stream: Option<usize>,
     /// The launch goes at once into PyTorch's current stream, for which its allocator keeps the
     /// memory. Holding the tensors would make a captured graph keep those of every layer.
     is_stream_ordered: bool,
@@ -42,7 +43,7 @@ impl Tensors<'_, '_> {
         if self.is_stream_ordered {
             tensor.owner = Box::new(());
         }
-        Ok(Some((tensor.into_buffer(object.py(), self.rank)?, dtype.size())))
+        Ok(Some((tensor.into_buffer(object.py(), self.rank, self.stream)?, dtype.size())))
     }
 
     fn cast<T: Pod>(&self, bytes: &Buffer<u8>) -> PyResult<Buffer<T>> {
@@ -95,7 +96,7 @@ impl MoeExchange {
         stream: Option<usize>,
     ) -> Tensors<'a, 'py> {
         let is_stream_ordered = stream.is_some() && !is_in_group();
-        Tensors { rank: self.rank.get(), named, is_stream_ordered }
+        Tensors { rank: self.rank.get(), named, stream, is_stream_ordered }
     }
 
     /// Returns a launch that the host must wait for, since on the CPU no stream orders it.

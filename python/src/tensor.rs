@@ -4,6 +4,7 @@ use crate::array::Array;
 use crate::communicator::Rank;
 use crate::dtype::Dtype;
 use crate::errors::{exception, invalid};
+use crate::launch::in_stream;
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDevice, DLDeviceType};
 use dlpark::python::consumer::stream;
@@ -120,20 +121,21 @@ impl Tensor {
         Ok((Self { address, bytes, dtype, shape, owner }, device))
     }
 
-    /// Its bytes. If they are in one of `rank`'s windows, collectives will know.
-    pub fn into_buffer(self, py: Python<'_>, rank: &Rank) -> PyResult<Buffer<u8>> {
+    /// Its bytes. If they are in one of `rank`'s windows, collectives will know. Memory that is
+    /// allocated during a capture is known only through the captured `stream`.
+    pub fn into_buffer(
+        self,
+        py: Python<'_>,
+        rank: &Rank,
+        stream: Option<usize>,
+    ) -> PyResult<Buffer<u8>> {
         let buffer = match rank.allocations.find(self.address, self.bytes) {
             Some(buffer) => buffer,
             None if self.bytes == 0 => rank.empty.slice(..),
             // SAFETY: the owner keeps the bytes, to which Python makes no Rust reference.
-            None => unsafe {
-                rank.comm.buffer_from_owner(
-                    Location::Gpu,
-                    self.address as _,
-                    self.bytes,
-                    self.owner,
-                )
-            },
+            None => in_stream(&rank.comm, stream, |comm| unsafe {
+                comm.buffer_from_owner(Location::Gpu, self.address as _, self.bytes, self.owner)
+            }),
         };
         buffer.map_err(|error| exception(py, &error))
     }

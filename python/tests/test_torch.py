@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from support import local, need_gpu, need_module
+from support import local, need_gpu, need_module, output_of, python
 
 import outrigger
 
@@ -47,6 +47,28 @@ def test_a_collective_is_captured_and_replayed():
         for _ in range(10):
             graph.replay()
         assert values.unique().tolist() == [2**11 - 2]
+
+
+def test_memory_that_cuda_allocates_during_a_capture_is_taken(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    code = """
+        import outrigger, torch
+        comms = outrigger.Communicator.local(2, backend="cuda")
+        total, graph = torch.zeros(1000, device="cuda"), torch.cuda.CUDAGraph()
+        def step():
+            values = [total + 1 for _ in comms]
+            with outrigger.group():
+                for comm in comms:
+                    comm.all_reduce(values[comm.rank])
+            total.copy_(values[1])
+        step()
+        with torch.cuda.graph(graph):
+            step()
+        for _ in range(3):
+            graph.replay()
+        print(torch.cuda.get_allocator_backend(), total.unique().tolist())
+    """
+    assert "cudaMallocAsync [30.0]" in output_of(python(code))
 
 
 def test_a_parameter_is_reduced_without_detaching_it():

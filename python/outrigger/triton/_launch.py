@@ -76,8 +76,9 @@ def prepare(
     names = kernel.arg_names
     if len(args) >= len(names):
         _arguments.check_count(kernel.__name__, names[1:], args)
-    positional = [_COMM, *(_for_triton(rank, *it) for it in zip(names[1:], args, strict=False))]
-    keywords = {name: _for_triton(rank, name, value) for name, value in options.items()}
+    pairs = zip(names[1:], args, strict=False)
+    positional = [_COMM, *(_for_triton(rank, *it, stream) for it in pairs)]
+    keywords = {name: _for_triton(rank, name, value, stream) for name, value in options.items()}
     compiled = kernel.run(*positional, grid=None, warmup=True, **keywords)
 
     about = compiled.metadata
@@ -106,14 +107,14 @@ def sizes_of(arguments: Sequence[Argument]) -> list[int]:
     return sizes
 
 
-def _for_triton(rank: _native.Rank, name: str, value: Any) -> Any:
+def _for_triton(rank: _native.Rank, name: str, value: Any, stream: int | None) -> Any:
     """What Triton specializes the kernel on. It takes an `Array` as it does a tensor."""
     if isinstance(value, memory.Window):
         return Window(value, _INT64, _HANDLE)
     if isinstance(value, tuple):
-        parts = [_for_triton(rank, name, part) for part in value]
+        parts = [_for_triton(rank, name, part, stream) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-    return rank.borrow(value, f"`{name}`", True) if hasattr(value, "__dlpack__") else value
+    return rank.borrow(value, f"`{name}`", True, stream) if hasattr(value, "__dlpack__") else value
 
 
 def _bind(rank: _native.Rank, name: str, kind: Any, value: Any) -> Iterator[Argument]:
@@ -151,4 +152,4 @@ def _scratch(rank: _native.Rank, about: Any, grid: Grid, stream: int | None) -> 
     x, y, z = grid._flatten()[0]
     allocate = _allocation._allocator.get()
     tensor = allocate(x * y * z * about.global_scratch_size, about.global_scratch_align, stream)
-    return ("pointer", rank.borrow(tensor, "Triton's scratch memory", True), 1)
+    return ("pointer", rank.borrow(tensor, "Triton's scratch memory", True, stream), 1)
