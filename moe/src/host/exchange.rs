@@ -7,7 +7,7 @@ use crate::kernels::geometry::Geometry;
 use crate::kernels::{RECEIVE, SEND, THREADS, combine, dispatch, route, zero_copy};
 use outrigger::device::Kernel;
 use outrigger::{Backend, Buffer, CommView, Communicator, Grid, Launch, Rank, Result};
-use outrigger::{Stream, Transport, Window, bf16};
+use outrigger::{Mover, Stream, Transport, Window, bf16};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -186,7 +186,11 @@ fn grid<P>(
         Some(_) => comm.resident_blocks(kernel, launched(of(1, THREADS)))?,
         // One to a multiprocessor, beside the movers. So ranks that wait leave whole ones for a
         // rank that is behind, whose kernel may need another split of shared memory and cache.
-        None => comm.resident_blocks(kernel, of(1, THREADS))? / 2,
+        None => {
+            // The driver mover's copies are such kernels too.
+            let spare = usize::from(comm.mover() == Mover::Driver);
+            (comm.resident_blocks(kernel, of(1, THREADS))? / 2).saturating_sub(spare)
+        }
     };
     Ok(launched(of(fitting.clamp(1, most), THREADS)))
 }
