@@ -5,6 +5,7 @@ use crate::error::{Failure, Result};
 use crate::types::Config;
 use outrigger::{Backend, Builder, Communicator, Limit, Mover, Transport};
 use std::env;
+use std::num::NonZeroUsize;
 
 const MAX_BLOCKS: usize = 32;
 
@@ -61,8 +62,18 @@ impl Options {
             // Collectives between mapped peers need no mover, and this kind needs no second kernel.
             builder = builder.mover(Mover::Driver);
         }
-        self.max_blocks.into_iter().fold(builder, Builder::collective_blocks)
+        // As in NCCL, the variable overrides the program.
+        let blocks = env::var("NCCL_MAX_CTAS").ok().and_then(|text| parse_blocks(&text));
+        blocks.or(self.max_blocks).into_iter().fold(builder, Builder::collective_blocks)
     }
+}
+
+/// NCCL, too, only logs a value that it cannot use.
+fn parse_blocks(text: &str) -> Option<usize> {
+    let blocks = text.trim().parse::<NonZeroUsize>().inspect_err(|error| {
+        tracing::warn!("NCCL_MAX_CTAS={text:?} is ignored: {error}");
+    });
+    blocks.ok().map(|blocks| blocks.get().min(MAX_BLOCKS))
 }
 
 /// The variable, if any, that keeps a GPU from running two of this process's kernels at once.
@@ -83,4 +94,15 @@ pub fn check_mover(comm: &Communicator) -> Result<()> {
 
 fn is_set(variable: &str) -> bool {
     env::var(variable).is_ok_and(|value| !value.trim().is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_are_capped_and_nonsense_is_ignored() {
+        let parsed = [" 16", "64", "0", "-1", "many"].map(parse_blocks);
+        assert_eq!(parsed, [Some(16), Some(32), None, None, None]);
+    }
 }

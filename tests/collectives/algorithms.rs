@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_window_that_a_peer_has_yet_to_make_is_staged).only(Setup::is_plain),
         test!(ranks_that_choose_different_algorithms_are_told).only(Setup::is_plain),
         test!(ranks_may_have_different_grids).only(Setup::is_plain),
+        test!(ranks_may_fill_the_gpu).only(|setup| matches!(setup.name, "cuda" | "cuda_ucx")),
     ]
 }
 
@@ -210,4 +211,10 @@ fn ranks_may_have_different_grids(setup: &Setup) -> Result<()> {
     check(setup, &comms, 3000, |_| false)?;
     check(setup, &comms, 40_000, |_| false)?;
     check(setup, &comms, 40_000, |_| true)
+}
+
+fn ranks_may_fill_the_gpu(setup: &Setup) -> Result<()> {
+    let comms = setup.job_with(8, |builder| builder.collective_blocks(32))?;
+    check(setup, &comms, 40_000, |_| true)?;
+    check(setup, &comms, 40_001, |_| false)
 }

@@ -31,7 +31,7 @@ const NCCL_SETTINGS: [(&str, &str); 5] = [
 /// NCCL's collectives and Outrigger's, with all ranks in one process
 ///
 /// The elements are f32, and a size is the larger buffer's. A time is the host's, for calls back to
-/// back: the median of three batches. NCCL may use as many blocks as Outrigger does.
+/// back: the median of three batches. Both may use 128 blocks in all, and 32 for a rank.
 ///
 /// In a bundle: `pip install --no-deps --target n nvidia-nccl-cu13==2.32.7`, and then
 /// `./bench-peers collectives --nccl n/nvidia/nccl/lib/libnccl.so.2 --plot nccl.svg`.
@@ -71,11 +71,13 @@ impl Series {
     fn extend(&mut self, library: Option<&Path>, ranks: u32, range: &Range) -> Result<()> {
         let mut command = Command::new(env::current_exe()?);
         command.args(["sweep", &ranks.to_string(), &serde_json::to_string(range)?]).args(library);
+        let is_unset = |name: &str| env::var_os(name).is_none();
         if library.is_some() {
-            let blocks = (128 / ranks).min(32).to_string();
-            let settings = NCCL_SETTINGS.into_iter().chain([("NCCL_MAX_CTAS", &*blocks)]);
-            command.envs(settings.filter(|(name, _)| env::var_os(name).is_none()));
+            command.envs(NCCL_SETTINGS.into_iter().filter(|(name, _)| is_unset(name)));
         }
+        let blocks = (128 / ranks).min(32).to_string();
+        let limits = ["NCCL_MAX_CTAS", "OUTRIGGER_COLLECTIVE_BLOCKS"].into_iter();
+        command.envs(limits.filter(|name| is_unset(name)).map(|name| (name, &blocks)));
         let start = Instant::now();
         let output = command.stderr(Stdio::inherit()).output()?;
         for line in String::from_utf8_lossy(&output.stdout).lines() {

@@ -8,7 +8,7 @@ use crate::inner::CommInner;
 use crate::launch::args::{Argument, Passing};
 use crate::memory::allocation::{Allocation, Location};
 use crate::runtime::accesses::Access;
-use crate::settings::Backend;
+use crate::settings::{Backend, MAX_COLLECTIVE_BLOCKS};
 use crate::window::registration::Registration;
 use outrigger_device::{self as device, internal};
 use outrigger_kernels::collectives::{CollDesc, Collective, THREADS};
@@ -52,8 +52,8 @@ fn blocks_for(jobs: usize, most: usize) -> usize {
     jobs.div_ceil(jobs.div_ceil(most))
 }
 
-/// A grid for `jobs` lanes or links, all of whose blocks run at once. A job takes at most half of
-/// the GPU, so that two jobs' collectives fit together.
+/// A grid for `jobs` lanes or links, all of whose blocks run at once. Unless the user has chosen
+/// the blocks, a job takes at most half of the GPU, so that two jobs' collectives fit together.
 pub(super) fn resident_grid(
     inner: &CommInner,
     code: Code,
@@ -62,13 +62,14 @@ pub(super) fn resident_grid(
     posts: bool,
 ) -> Result<Grid> {
     let settings = &inner.resources.settings;
-    let wanted = jobs.min(settings.collective_blocks as usize);
+    let wanted = jobs.min(settings.collective_blocks.unwrap_or(MAX_COLLECTIVE_BLOCKS) as usize);
     let mut grid = Grid::new(wanted, threads).all_at_once();
     grid.without_mover = !posts;
     if settings.backend == Backend::Cpu {
         return Ok(fit_to_cpu(inner, grid));
     }
-    let room = inner.engine.resident_blocks(code, grid)? / 2;
+    let room = inner.engine.resident_blocks(code, grid)?;
+    let room = if settings.collective_blocks.is_some() { room } else { room / 2 };
     Ok(Grid { blocks: blocks_for(jobs, room.clamp(1, wanted)), ..grid })
 }
 

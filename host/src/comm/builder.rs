@@ -62,7 +62,8 @@ impl Builder {
         algorithm: Algorithm;
         /// Whether reductions keep the order of the ranks, as they do by default.
         reduction_order: ReductionOrder;
-        /// The most blocks that a collective, send or receive takes on this rank: 1 to 32, the default.
+        /// The most blocks that a collective, send or receive takes on this rank: 1 to 32. By default
+        /// it is 32, or fewer if ranks that share a GPU would then leave no room for another job's call.
         collective_blocks: usize;
         /// The resident mover's blocks, 1 to 32. Each takes a whole multiprocessor during a launch.
         mover_blocks: usize;

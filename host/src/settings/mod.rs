@@ -15,6 +15,7 @@ use std::time::Duration;
 
 const MAX_RANKS: u64 = 1 << 15;
 const MAX_SLOTS: u64 = 1 << 24;
+pub(crate) const MAX_COLLECTIVE_BLOCKS: u32 = 32;
 /// The GFD slots that a rank has by default, over all its queues: 16 MiB.
 const SLOT_BUDGET: u32 = 1 << 18;
 const MAX_QUEUE_BYTES: u64 = 16 << 30;
@@ -69,7 +70,7 @@ pub(crate) struct Settings {
     pub rdma: Rdma,
     pub algorithm: Algorithm,
     pub reduction_order: ReductionOrder,
-    pub collective_blocks: u32,
+    pub collective_blocks: Option<u32>,
     pub mover_blocks: Option<u32>,
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub boost_blocks: Option<u32>,
@@ -188,9 +189,8 @@ impl Overrides {
             collective_blocks: number(
                 self.collective_blocks,
                 ["collective_blocks", "OUTRIGGER_COLLECTIVE_BLOCKS"],
-                within(1..=32),
-            )?
-            .unwrap_or(32),
+                within(1..=MAX_COLLECTIVE_BLOCKS.into()),
+            )?,
             mover_blocks: number(
                 self.mover_blocks,
                 ["mover_blocks", "OUTRIGGER_MOVER_BLOCKS"],
