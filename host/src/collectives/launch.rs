@@ -1,7 +1,7 @@
 //! What launches of the collectives' kernels have in common: their grid and their arguments.
 
 use crate::backend::{Code, Grid, Hold, Purpose};
-use crate::collectives::scratch::Scratch;
+use crate::collectives::scratch::{Scratch, TableKey};
 use crate::comm::untyped::UntypedBuffer;
 use crate::error::{Error, Result};
 use crate::inner::CommInner;
@@ -125,9 +125,7 @@ pub(crate) fn check_rank(
 
 /// `contents`, where a kernel can read them.
 pub(crate) fn table(inner: &CommInner, scratch: &Scratch, contents: Vec<u8>) -> Result<Bytes> {
-    let bytes = contents.len() as u64;
-    let allocation = scratch.table(&inner.device, contents)?;
-    Ok(Bytes { span: allocation.address..allocation.address + bytes, allocation: Some(allocation) })
+    scratch.table(&inner.device, TableKey::Contents(contents.clone()), || contents)
 }
 
 /// GPU memory for one call to fill and a later one to read.

@@ -1,7 +1,7 @@
 //! The plan and the launch of a batch of sends and receives.
 
 use super::launch::{self, WindowArgument};
-use super::scratch::Scratch;
+use super::scratch::{Scratch, TableKey};
 use crate::backend::Code;
 use crate::comm::untyped::UntypedBuffer;
 use crate::error::Result;
@@ -9,6 +9,7 @@ use crate::inner::CommInner;
 use crate::launch::pending::Pending;
 use crate::settings::Algorithm;
 use crate::window::registration::Registration;
+use bytemuck::cast_slice;
 use outrigger_kernels::bracket::Ending;
 use outrigger_kernels::collectives::{Link, Message, Route, exchange};
 use outrigger_shared::Rank;
@@ -52,12 +53,12 @@ impl Queues {
     /// The one call that moves all the messages. It must be made to hold their memory.
     pub fn launch(&self, inner: &Arc<CommInner>) -> Result<Pending> {
         let scratch = Scratch::of(inner)?;
-        let (links, shares) = self.cut(scratch.geometry.lanes);
-        let contents = [bytemuck::cast_slice(&links), bytemuck::cast_slice(&shares)].concat();
-        let table = launch::table(inner, &scratch, contents)?;
+        let lanes = scratch.geometry.lanes;
+        let table = scratch.table(&inner.device, self.key(), || self.cut(lanes))?;
+        let links = self.messages.values().map(|queue| lanes_of(queue, lanes)).sum();
         let is_direct = inner.resources.settings.algorithm != Algorithm::Proxy;
         let posts = !inner.resources.placement.is_all_mapped() || !is_direct;
-        let mut route = Route::new(scratch.geometry, links.len(), is_direct, !posts);
+        let mut route = Route::new(scratch.geometry, links, is_direct, !posts);
         let [first, second] = [0, 1].map(|index| {
             let window = self.windows.get(index);
             route.windows[index] = window.map_or(0, |(number, _)| *number);
@@ -65,8 +66,9 @@ impl Queues {
         });
         // SAFETY: the caller makes the call hold every message's memory.
         let kernel = unsafe { exchange() };
-        let longest = shares.iter().map(|share| share.bytes).max().unwrap_or(0);
-        let grid = launch::copying_grid(inner, Code::of(kernel), links.len(), longest, posts)?;
+        let first_share = |message: &Message| share_of(message, lanes).min(message.bytes);
+        let longest = self.messages.values().flatten().map(first_share).max().unwrap_or(0);
+        let grid = launch::copying_grid(inner, Code::of(kernel), links, longest, posts)?;
         let arguments = (Ending::default(), route, &scratch, table, first, second);
         let mut pending =
             Pending::of_kernel(inner, Some(&scratch.library), kernel, grid, arguments)?;
@@ -76,15 +78,24 @@ impl Queues {
         Ok(pending)
     }
 
-    /// Gives each lane a share of every message that is long enough. The first has one of all.
-    fn cut(&self, lanes: usize) -> (Vec<Link>, Vec<Message>) {
-        let mut links = Vec::new();
-        let mut shares = Vec::new();
+    fn key(&self) -> TableKey {
+        let size = |queue: &Vec<Message>| size_of::<[usize; 3]>() + size_of_val(&queue[..]);
+        let mut key = Vec::with_capacity(self.messages.values().map(size).sum());
         for (&(peer, sends), queue) in &self.messages {
-            for lane in 0..lanes {
+            key.extend_from_slice(cast_slice(&[peer.index(), sends.into(), queue.len()]));
+            key.extend_from_slice(cast_slice(queue));
+        }
+        TableKey::Messages(key)
+    }
+
+    /// The links, and then their shares: a lane has one of every message that is long enough.
+    fn cut(&self, lanes: usize) -> Vec<u8> {
+        let (mut links, mut shares) = (Vec::new(), Vec::new());
+        for (&(peer, sends), queue) in &self.messages {
+            for lane in 0..lanes_of(queue, lanes) {
                 let first = shares.len() as u32;
                 shares.extend(queue.iter().filter_map(|message| {
-                    let share = message.bytes.div_ceil(lanes).next_multiple_of(512).max(MIN_SHARE);
+                    let share = share_of(message, lanes);
                     let start = lane * share;
                     (lane == 0 || start < message.bytes).then(|| Message {
                         address: message.address + start as u64,
@@ -94,12 +105,18 @@ impl Queues {
                     })
                 }));
                 let end = shares.len() as u32;
-                if end == first {
-                    break;
-                }
                 links.push(Link { peer, lane: lane as u16, sends: sends.into(), first, end });
             }
         }
-        (links, shares)
+        [cast_slice(&links), cast_slice(&shares)].concat()
     }
+}
+
+fn share_of(message: &Message, lanes: usize) -> usize {
+    message.bytes.div_ceil(lanes).next_multiple_of(512).max(MIN_SHARE)
+}
+
+/// How many of the `lanes` have a share of any message. The first has one of all.
+fn lanes_of(queue: &[Message], lanes: usize) -> usize {
+    queue.iter().map(|it| it.bytes.div_ceil(share_of(it, lanes))).fold(1, usize::max)
 }

@@ -1,5 +1,6 @@
 //! What a rank keeps for its collectives: their window, and the tables that their kernels read.
 
+use super::launch::Bytes;
 use super::scheduled::{self, Schedules};
 use crate::backend::Device;
 use crate::error::Result;
@@ -17,6 +18,14 @@ use std::sync::{Arc, OnceLock};
 const LIBRARY: &str = "outrigger::collectives";
 const MAX_TABLES_KEPT: usize = 64;
 
+/// What a table is known by.
+#[derive(PartialEq)]
+pub(super) enum TableKey {
+    Contents(Vec<u8>),
+    /// A batch's queues, which are far shorter than the table that is made of them.
+    Messages(Vec<u8>),
+}
+
 pub(crate) struct State {
     pub geometry: Geometry,
     /// The size of the window.
@@ -24,8 +33,8 @@ pub(crate) struct State {
     window: Arc<Allocation>,
     /// Made by the first call that needs them.
     pub schedules: OnceLock<Schedules>,
-    /// Contents and their copies on the device, the most recently used first.
-    tables: Mutex<VecDeque<(Vec<u8>, Arc<Allocation>)>>,
+    /// The most recently used first.
+    tables: Mutex<VecDeque<(TableKey, Bytes)>>,
 }
 
 /// The collectives' library on one rank. The job's first collective makes it on every rank, so a
@@ -73,30 +82,37 @@ impl Deref for Scratch {
 }
 
 impl State {
-    /// Memory that starts with `contents`, and does not change while it is held. A call that is
+    /// Memory with what `contents` gives, which does not change while it is held. A call that is
     /// repeated gets the same again, so it neither copies nor changes its graph.
-    pub fn table(&self, device: &Device, contents: Vec<u8>) -> Result<Arc<Allocation>> {
+    pub(super) fn table(
+        &self,
+        device: &Device,
+        key: TableKey,
+        contents: impl FnOnce() -> Vec<u8>,
+    ) -> Result<Bytes> {
         let mut tables = self.tables.lock();
-        let known = tables.iter().position(|(known, _)| *known == contents);
-        let allocation = match known.and_then(|index| tables.remove(index)) {
-            Some((_, allocation)) => allocation,
+        let known = tables.iter().position(|(known, _)| *known == key);
+        let table = match known.and_then(|index| tables.remove(index)) {
+            Some((_, table)) => table,
             None => {
+                let contents = contents();
                 let oldest = (tables.len() == MAX_TABLES_KEPT).then(|| tables.pop_back()).flatten();
                 let (bytes, mut spare) =
-                    (contents.len() as u64, oldest.map(|(_, allocation)| allocation));
+                    (contents.len() as u64, oldest.and_then(|(_, table)| table.allocation));
                 let is_free =
                     |it: &mut Arc<Allocation>| it.bytes >= bytes && Arc::get_mut(it).is_some();
                 let allocation = match spare.take_if(is_free) {
                     Some(allocation) => allocation,
                     None => Arc::new(device.allocate(bytes.next_power_of_two(), Location::Gpu)?),
                 };
+                let start = allocation.address;
                 // SAFETY: the allocation is large enough, and no launch holds it.
-                unsafe { device.write(allocation.address, Location::Gpu, &contents) }?;
-                allocation
+                unsafe { device.write(start, Location::Gpu, &contents) }?;
+                Bytes { allocation: Some(allocation), span: start..start + bytes }
             }
         };
-        tables.push_front((contents, allocation.clone()));
-        Ok(allocation)
+        tables.push_front((key, table.clone()));
+        Ok(table)
     }
 }
 

@@ -243,7 +243,6 @@ impl Engine {
     }
 
     pub fn resident_blocks(&self, code: Code, grid: Grid) -> Result<usize> {
-        let _current = self.gpu.enter()?;
         bracket::resident_blocks(self.gpu, &self.resources, code, grid)
     }
 

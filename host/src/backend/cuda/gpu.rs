@@ -127,9 +127,8 @@ impl Gpu {
         Current::new(self.context)
     }
 
-    /// The context must be current.
     pub(super) fn function(&self, code: Code, grid: Grid) -> Result<Function> {
-        self.modules.function(code, grid)
+        self.modules.function(self.context, code, grid)
     }
 
     pub(super) fn live_ranks(&self) -> Vec<Arc<RankResources>> {

@@ -1,11 +1,11 @@
 //! Loaded modules. They stay for the life of the process, as their images do.
 
-use super::api::{Handle, call};
+use super::api::{Current, Handle, call};
 use crate::backend::call::{Code, Grid};
 use crate::backend::{libcuda, ptx};
 use crate::error::{Error, Result};
 use crate::os::cores;
-use cust::sys::{self, CUfunction, CUjit_option, CUmodule};
+use cust::sys::{self, CUcontext, CUfunction, CUjit_option, CUmodule};
 use outrigger_shared::LAYOUT_VERSION;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -182,8 +182,8 @@ impl Modules {
         Self { can_chain, modules: Mutex::default(), functions: Mutex::default() }
     }
 
-    /// The context must be current.
-    pub fn function(&self, code: Code, grid: Grid) -> Result<Function> {
+    /// It makes no CUDA call for a function that it remembers.
+    pub fn function(&self, context: Handle<CUcontext>, code: Code, grid: Grid) -> Result<Function> {
         let Code { name, image, signature, loaded, uses_header } = code;
         let prepare = |function| {
             if uses_header {
@@ -193,6 +193,7 @@ impl Modules {
         };
         if let Some(function) = loaded {
             // It is not remembered, since its owner may unload it.
+            let _current = Current::new(context)?;
             return prepare(Handle(function as CUfunction));
         }
         let image = image.ok_or_else(|| {
@@ -219,6 +220,7 @@ impl Modules {
             signature.check(text, name).map_err(refuse)?;
         }
 
+        let _current = Current::new(context)?;
         let slot = self.modules.lock().entry(image.as_ptr() as usize).or_default().clone();
         // Held to the end: two threads that both raised a kernel's limit on shared memory could
         // otherwise leave it at the lower value.
