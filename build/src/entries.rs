@@ -35,7 +35,7 @@ fn parameter_size(parameter: &str) -> Option<usize> {
     let bits_of = |word: &str| word.strip_prefix('.')?.get(1..)?.parse::<usize>().ok();
     let bits = parameter.split_whitespace().find_map(bits_of)?;
     let count = parameter.split(['[', ']']).nth(1).map_or(Ok(1), str::parse).ok()?;
-    Some(bits / 8 * count)
+    (bits / 8).checked_mul(count)
 }
 
 pub(crate) fn check(ptx: &str) -> Result<(), Error> {
@@ -61,6 +61,14 @@ pub(crate) fn check(ptx: &str) -> Result<(), Error> {
          rust-cuda that `#[kernel]` recognises",
         missing.join(", ")
     )))
+}
+
+/// Panics if a reader of a compiler's output does, or if what they accept lacks a kernel's entry.
+#[cfg(fuzzing)]
+pub fn finish_anything(assembly: &str) {
+    if let Ok(ptx) = crate::compile::finish(assembly) {
+        assert!(described(&ptx).all(|(name, _)| ptx.contains(&format!(".entry {name}"))));
+    }
 }
 
 #[cfg(test)]

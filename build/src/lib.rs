@@ -39,6 +39,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 pub use embed::embed;
+#[cfg(fuzzing)]
+pub use entries::finish_anything;
 pub use error::Error;
 pub use options::{Compiler, Target};
 #[doc(hidden)]

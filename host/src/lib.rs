@@ -99,7 +99,9 @@ pub mod internal {
     pub use crate::status::{JobStatus, status_of};
     #[cfg(feature = "test-hooks")]
     pub use crate::testing::{hooks::*, mock::MockGpu};
-    #[cfg(fuzzing)]
-    pub use crate::transport::ucx::mock::receive_anything as fuzz_ucx;
     pub use crate::transport::ucx::ucx_info;
+    #[cfg(fuzzing)]
+    pub use crate::transport::ucx::{
+        mock::receive_anything as fuzz_ucx, read_anything as fuzz_ucx_text,
+    };
 }

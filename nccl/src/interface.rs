@@ -41,6 +41,16 @@ fn choose(interfaces: &[(String, IpAddr)], wanted: &str) -> Result<IpAddr> {
     })
 }
 
+/// Panics if reading `wanted` does, or if a list and its exclusion choose the same interface.
+#[cfg(fuzzing)]
+pub fn choose_by_anything(wanted: &str) {
+    let all = [("lo".into(), [127, 0, 0, 1].into()), ("eth0".into(), [10, 0, 0, 1].into())];
+    let list = wanted.trim().trim_start_matches('^').trim();
+    if let (Ok(named), Ok(other)) = (choose(&all, list), choose(&all, &format!("^{list}"))) {
+        assert!(named != other || list.starts_with('^'));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -47,3 +47,6 @@ mod recent;
 mod reduction;
 pub mod types;
 mod unsupported;
+
+#[cfg(fuzzing)]
+pub use interface::choose_by_anything;

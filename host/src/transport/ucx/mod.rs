@@ -28,6 +28,8 @@ mod wire;
 pub(crate) use region::{Region, RegionTable, RemoteKey};
 #[cfg(feature = "test-hooks")]
 pub(crate) use ucp::KEPT_RUNTIMES;
+#[cfg(fuzzing)]
+pub use ucp::fuzz::read_anything;
 pub(crate) use ucp::{Reach, Registrar};
 
 use super::Remote;

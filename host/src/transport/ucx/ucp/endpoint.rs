@@ -66,7 +66,7 @@ impl Drop for Endpoint {
 }
 
 /// The lane for active messages, in what `ucp_ep_print_info` writes.
-fn route_in(text: &str) -> Option<Resource> {
+pub(super) fn route_in(text: &str) -> Option<Resource> {
     let is_for_messages = |line: &&str| line.split_whitespace().any(|word| word == "am");
     let (_, lane) =
         text.lines().filter(is_for_messages).find_map(|line| line.split_once("lane["))?;

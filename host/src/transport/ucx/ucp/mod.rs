@@ -9,6 +9,8 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod gpu_check;
 mod info;
 mod library;
