@@ -14,7 +14,7 @@ import outrigger
 
 RANKS, TOKENS = 4, 16
 # The kernel's constants.
-HIDDEN, INNER, THREADS, SLOT_BYTES = 512, 64, 128, 48
+HIDDEN, INNER, THREADS, SLOT_BYTES = 512, 64, 128, 4352
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     outputs = torch.empty(RANKS, TOKENS, HIDDEN, **like)
 
     comms = outrigger.Communicator.local(RANKS, backend="cuda")
-    slots = [comm.window(RANKS * TOKENS * THREADS * SLOT_BYTES, torch.uint8) for comm in comms]
+    slots = [comm.window(RANKS * TOKENS * SLOT_BYTES, torch.uint8) for comm in comms]
     grid = outrigger.Grid(TOKENS, THREADS)
     with outrigger.group():
         for rank, comm in enumerate(comms):

@@ -1,10 +1,11 @@
 """The kernels of the Rust examples, launched from Python."""
 
 import os
+import re
 
 import numpy
 import pytest
-from support import listed, local, need, need_gpu, run
+from support import EXAMPLES, listed, local, need, need_gpu, run
 
 import outrigger
 from outrigger import Grid
@@ -19,6 +20,13 @@ def test_a_kernel_shows_its_parameters(module):
     assert "ball: Window<u32>, rounds: u32, nanos: Memory<u64>)" in repr(module["rally"])
     with pytest.raises(KeyError, match=r"no kernel rallye; the module has .*_rally"):
         module["rallye"]
+
+
+def test_the_example_knows_the_size_of_a_slot(module):
+    """The example itself runs only on a GPU."""
+    stated = re.search(r"SLOT_BYTES = .* (\d+)", (EXAMPLES / "rust_from_torch.py").read_text())
+    sizes = {it.name: it.element_size for it in module["layer"]._parameters}
+    assert int(stated[1]) == sizes["slots"]
 
 
 def test_another_file_is_not_a_module():
