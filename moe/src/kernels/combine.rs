@@ -42,12 +42,9 @@ pub fn combine<const NETWORK: bool>(
     let route = Route { words: route, geometry };
     let most_tokens = read_route(comm, call, route);
     let round = link.begin(call.form, call.steps)?;
-    // The rows of this rank's own tokens are summed where they are, if nothing changes them first.
-    let keeps_own =
-        call.steps == SEND | RECEIVE && call.form & EACH_CHOICE != 0 && !overlap(rows, output);
     if call.steps & SEND != 0 {
         let pairs = Pairs::new(most_tokens, link.ranks());
-        return_rows(link, call, route, pairs, rows, weights, keeps_own);
+        return_rows(link, call, route, pairs, rows, weights);
         if call.form & VALUES != 0 {
             return_values(link, route, pairs, row_values);
         }
@@ -61,7 +58,7 @@ pub fn combine<const NETWORK: bool>(
     }
     if call.steps & RECEIVE != 0 {
         link.wait(round, call.form)?;
-        sum_returns(link, call, route, keeps_own.then_some(rows), weights, output);
+        sum_returns(link, call, route, weights, output);
         if call.form & VALUES != 0 {
             collect_values(link, route, choice_values);
         }
@@ -84,11 +81,6 @@ pub(super) fn read_route(comm: Comm, call: Call, route: Route) -> u32 {
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn overlap(a: Memory<u128>, b: Memory<u128>) -> bool {
-    a.as_ptr() < b.as_ptr().wrapping_add(b.len()) && b.as_ptr() < a.as_ptr().wrapping_add(a.len())
-}
-
-#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn is_relayed<const NETWORK: bool>(link: Link<NETWORK>, call: Call) -> bool {
     link.has_relays() && call.form & EACH_CHOICE == 0
 }
@@ -102,7 +94,6 @@ fn return_rows<const NETWORK: bool>(
     pairs: Pairs,
     rows: Memory<u128>,
     weights: Memory<f32>,
-    keeps_own: bool,
 ) {
     let (geometry, pieces) = (link.geometry, link.geometry.pieces());
     // The warp that posts a row must have written all of it.
@@ -110,9 +101,6 @@ fn return_rows<const NETWORK: bool>(
     for job in block_share(pairs.turns() * parts) {
         let (turn, part) = Part::of_job(job, parts);
         let Some((pair, home, token)) = pairs.of_turn(turn) else { continue };
-        if keeps_own && home == link.me() {
-            continue;
-        }
         let (is_direct, mut slot) = (link.is_direct(home), NONE);
         let memory = if is_direct { link.part(home) } else { *link.window };
         let (own_row, mut choices) = route.rows_by_lane(pair);
@@ -208,7 +196,6 @@ fn sum_returns<const NETWORK: bool>(
     link: Link<NETWORK>,
     call: Call,
     route: Route,
-    own_rows: Option<Memory<u128>>,
     weights: Memory<f32>,
     output: Memory<u128>,
 ) {
@@ -223,22 +210,12 @@ fn sum_returns<const NETWORK: bool>(
         let first = token * geometry.top_k;
         let is_weighted = is_each_choice && (grid::lane() as u32) < geometry.top_k;
         let own_weight = if is_weighted { weights.get(first as usize + grid::lane()) } else { 1.0 };
-        let (mut own_row, rows) = (NONE, own_rows.unwrap_or(returns));
-        if is_weighted && own_rows.is_some() {
-            own_row = route.rows(token * link.ranks() + link.me()).get(grid::lane());
-        }
         rows::sum(
             row(output, token, pieces),
             terms,
             part,
             #[inline(always)]
-            |k| {
-                let (from, index) = match Warp.shuffle(own_row, k as usize) {
-                    NONE => (returns, first + k),
-                    index => (rows, index),
-                };
-                (row(from, index, pieces), Warp.shuffle(own_weight, k as usize))
-            },
+            |k| (row(returns, first + k, pieces), Warp.shuffle(own_weight, k as usize)),
         );
     }
 }
