@@ -41,7 +41,10 @@ pub fn tests() -> Vec<Test> {
         test!(ucx_avoids_bridges_and_cards_that_reach_no_peer),
         test!(the_users_own_choice_of_devices_stands),
     ];
-    tests.map(|test| test.only(Setup::is_plain).needs(UCX).needs(NAMESPACES)).into()
+    let on_cpu = test!(the_relay_moves_to_a_rank_that_joined_over_loopback);
+    let tests = tests.into_iter().map(|test| test.only(Setup::is_plain));
+    let tests = tests.chain([on_cpu.only(|setup| setup.name == "cpu")]);
+    tests.map(|test| test.needs(UCX).needs(NAMESPACES)).collect()
 }
 
 struct Namespace(Process);
@@ -227,6 +230,27 @@ fn a_job_that_leaves_loopback_needs_the_secret(setup: &Setup) -> Result<()> {
 fn the_relay_moves_to_another_host(setup: &Setup) -> Result<()> {
     let cluster = Cluster::new();
     assert_ranks_outlive_rank_0(start_all(cluster.job(setup, 3, "outlive"), &[SECRET]));
+    Ok(())
+}
+
+/// Ranks 0 and 1 share a host. The relay moves to rank 1 or 2, at random.
+fn the_relay_moves_to_a_rank_that_joined_over_loopback(setup: &Setup) -> Result<()> {
+    let (cluster, hosts) = (Cluster::new(), ["first-host.invalid", "127.0.0.1", "10.77.0.1"]);
+    let commands_for = |port: u16| {
+        let mut commands = cluster.job(setup, 5, "outlive");
+        commands.truncate(3);
+        for (command, host) in commands.iter_mut().zip(hosts) {
+            command
+                .env("OUTRIGGER_ADDR", format!("{host}:{port}"))
+                .env("SLURM_STEP_NUM_TASKS", "3");
+        }
+        commands
+    };
+    std::thread::scope(|scope| {
+        for commands in (4700..4706).map(commands_for) {
+            scope.spawn(|| assert_ranks_outlive_rank_0(start_all(commands, &[SECRET])));
+        }
+    });
     Ok(())
 }
 

@@ -89,6 +89,7 @@ struct Gathered {
     nonce: Nonce,
     heartbeat_timeout: Duration,
     relay: SocketAddr,
+    has_remote_ranks: bool,
 }
 
 impl JoinAttempt<'_> {
@@ -102,14 +103,14 @@ impl JoinAttempt<'_> {
             (config.rank == 0).then(|| bind_relay(&connection.stream, config.root.is_public()));
         let (listener, relay_port) =
             offer.transpose().map_err(JoinError::trying("open a port"))?.unzip();
-        let Gathered { peer_infos, nonce, heartbeat_timeout, relay } =
+        let Gathered { peer_infos, nonce, heartbeat_timeout, relay, has_remote_ranks } =
             self.all_gather(poller, connection, relay_port.unwrap_or(0))?;
         let job = RelayJob {
             rank: config.rank,
             present: vec![true; peer_infos.len()],
             key: config.secret.derive("relay", &nonce),
             heartbeat_timeout: heartbeat_timeout.min(MAX_WAIT),
-            multi_host: config.root.is_public(),
+            multi_host: config.root.is_public() || has_remote_ranks,
         };
         let RelayJob { multi_host, heartbeat_timeout, .. } = job;
         let network = Network { own_ip, root_ip, multi_host, heartbeat_timeout };
@@ -160,8 +161,19 @@ impl JoinAttempt<'_> {
                     // All ranks came in time, so let a long reply arrive.
                     deadline.at = deadline.at.max(deadline.after(REPLY_TIMEOUT).at);
                 }
-                Ok(Some(ControlFrame::Start { nonce, heartbeat_timeout, relay })) if complete => {
-                    return Ok(Gathered { peer_infos, nonce, heartbeat_timeout, relay });
+                Ok(Some(ControlFrame::Start {
+                    nonce,
+                    heartbeat_timeout,
+                    relay,
+                    has_remote_ranks,
+                })) if complete => {
+                    return Ok(Gathered {
+                        peer_infos,
+                        nonce,
+                        heartbeat_timeout,
+                        relay,
+                        has_remote_ranks,
+                    });
                 }
                 Ok(Some(ControlFrame::Refused(reason))) => break reason,
                 _ => {

@@ -221,6 +221,8 @@ impl RootThread {
         let relay = SocketAddr::new(self.server.ip_of(*token), hello.relay_port);
         let timeouts = self.joined.values().map(|(_, hello)| hello.heartbeat_timeout);
         let heartbeat_timeout = timeouts.fold(MAX_WAIT, Duration::min);
+        let has_remote_ranks =
+            self.joined.values().any(|(token, _)| !self.server.ip_of(*token).is_loopback());
         for (token, rank) in &self.claimed_ranks {
             if self.joined.get(rank).is_none_or(|(admitted, _)| admitted != token) {
                 return Err(format!("rank {rank} is one too many in a job of {}", self.expected));
@@ -229,7 +231,12 @@ impl RootThread {
         for (_, hello) in std::mem::take(&mut self.joined).into_values() {
             self.server.publish(&ControlFrame::Peer(hello.peer_info));
         }
-        self.server.publish(&ControlFrame::Start { nonce, heartbeat_timeout, relay });
+        self.server.publish(&ControlFrame::Start {
+            nonce,
+            heartbeat_timeout,
+            relay,
+            has_remote_ranks,
+        });
         Ok(())
     }
 

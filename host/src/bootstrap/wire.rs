@@ -71,6 +71,8 @@ pub(super) enum ControlFrame {
         nonce: Nonce,
         heartbeat_timeout: Duration,
         relay: SocketAddr,
+        /// Some rank did not come over loopback. One that did has no other way to know.
+        has_remote_ranks: bool,
     },
     /// A rank's first frame to a relay.
     Attach {
@@ -171,6 +173,7 @@ mod tests {
                 nonce: [9; 32],
                 heartbeat_timeout: Duration::ZERO,
                 relay: "10.0.0.1:80".parse().unwrap(),
+                has_remote_ranks: true,
             },
             ControlFrame::Attach { rank: 3 },
             ControlFrame::Heartbeat,
