@@ -1,7 +1,7 @@
 //! What launches of the collectives' kernels have in common: their grid and their arguments.
 
 use crate::backend::{Code, Grid, Hold, Purpose};
-use crate::collectives::scratch::{Scratch, TableKey};
+use crate::collectives::scratch::{Scratch, Table, TableKey};
 use crate::comm::untyped::UntypedBuffer;
 use crate::error::{Error, Result};
 use crate::inner::CommInner;
@@ -125,7 +125,9 @@ pub(crate) fn check_rank(
 
 /// `contents`, where a kernel can read them.
 pub(crate) fn table(inner: &CommInner, scratch: &Scratch, contents: Vec<u8>) -> Result<Bytes> {
-    scratch.table(&inner.device, TableKey::Contents(contents.clone()), || contents)
+    scratch
+        .table(&inner.device, TableKey::Contents(contents.clone()), || contents)
+        .map(Bytes::of_table)
 }
 
 /// GPU memory for one call to fill and a later one to read.
@@ -146,6 +148,10 @@ impl Bytes {
     pub fn of(inner: &Arc<CommInner>, buffer: &UntypedBuffer) -> Result<Self> {
         buffer.lend_to(inner)?;
         Ok(Self { allocation: Some(buffer.allocation.clone()), span: buffer.span.clone() })
+    }
+
+    pub(super) fn of_table(Table { allocation, bytes }: Table) -> Self {
+        Self { span: allocation.address..allocation.address + bytes, allocation: Some(allocation) }
     }
 
     pub fn access(&self, writes: bool) -> Access {

@@ -1,6 +1,6 @@
 //! The plan and the launch of a batch of sends and receives.
 
-use super::launch::{self, WindowArgument};
+use super::launch::{self, Bytes, WindowArgument};
 use super::scratch::{Scratch, TableKey};
 use crate::backend::Code;
 use crate::comm::untyped::UntypedBuffer;
@@ -54,7 +54,7 @@ impl Queues {
     pub fn launch(&self, inner: &Arc<CommInner>) -> Result<Pending> {
         let scratch = Scratch::of(inner)?;
         let lanes = scratch.geometry.lanes;
-        let table = scratch.table(&inner.device, self.key(), || self.cut(lanes))?;
+        let table = Bytes::of_table(scratch.table(&inner.device, self.key(), || self.cut(lanes))?);
         let links = self.messages.values().map(|queue| lanes_of(queue, lanes)).sum();
         let is_direct = inner.resources.settings.algorithm != Algorithm::Proxy;
         let posts = !inner.resources.placement.is_all_mapped() || !is_direct;

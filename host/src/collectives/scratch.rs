@@ -1,6 +1,5 @@
 //! What a rank keeps for its collectives: their window, and the tables that their kernels read.
 
-use super::launch::Bytes;
 use super::scheduled::{self, Schedules};
 use crate::backend::Device;
 use crate::error::Result;
@@ -26,6 +25,13 @@ pub(super) enum TableKey {
     Messages(Vec<u8>),
 }
 
+/// The first `bytes` of an allocation.
+#[derive(Clone)]
+pub(super) struct Table {
+    pub allocation: Arc<Allocation>,
+    pub bytes: u64,
+}
+
 pub(crate) struct State {
     pub geometry: Geometry,
     /// The size of the window.
@@ -34,7 +40,7 @@ pub(crate) struct State {
     /// Made by the first call that needs them.
     pub schedules: OnceLock<Schedules>,
     /// The most recently used first.
-    tables: Mutex<VecDeque<(TableKey, Bytes)>>,
+    tables: Mutex<VecDeque<(TableKey, Table)>>,
 }
 
 /// The collectives' library on one rank. The job's first collective makes it on every rank, so a
@@ -89,7 +95,7 @@ impl State {
         device: &Device,
         key: TableKey,
         contents: impl FnOnce() -> Vec<u8>,
-    ) -> Result<Bytes> {
+    ) -> Result<Table> {
         let mut tables = self.tables.lock();
         let known = tables.iter().position(|(known, _)| *known == key);
         let table = match known.and_then(|index| tables.remove(index)) {
@@ -98,17 +104,16 @@ impl State {
                 let contents = contents();
                 let oldest = (tables.len() == MAX_TABLES_KEPT).then(|| tables.pop_back()).flatten();
                 let (bytes, mut spare) =
-                    (contents.len() as u64, oldest.and_then(|(_, table)| table.allocation));
+                    (contents.len() as u64, oldest.map(|(_, table)| table.allocation));
                 let is_free =
                     |it: &mut Arc<Allocation>| it.bytes >= bytes && Arc::get_mut(it).is_some();
                 let allocation = match spare.take_if(is_free) {
                     Some(allocation) => allocation,
                     None => Arc::new(device.allocate(bytes.next_power_of_two(), Location::Gpu)?),
                 };
-                let start = allocation.address;
                 // SAFETY: the allocation is large enough, and no launch holds it.
-                unsafe { device.write(start, Location::Gpu, &contents) }?;
-                Bytes { allocation: Some(allocation), span: start..start + bytes }
+                unsafe { device.write(allocation.address, Location::Gpu, &contents) }?;
+                Table { allocation, bytes }
             }
         };
         tables.push_front((key, table.clone()));
