@@ -145,6 +145,8 @@ fn a_window_that_other_processes_cannot_map_is_not_shared(setup: &Setup) -> Resu
         let window = numbered(setup, comm)?;
         let same = alone.window_over(&window)?;
         pass_on(comm, &window, 1)?;
+        // A read waits only for its own communicator's launches.
+        comm.synchronize()?;
         assert_eq!(same.to_vec()?[1], Role::of(comm).previous + 1);
     }
     meet(&comms);
