@@ -144,6 +144,8 @@ fn a_window_that_other_processes_cannot_map_is_not_shared(setup: &Setup) -> Resu
         assert!(error.to_string().contains("create it on this communicator"), "{error}");
         let window = numbered(setup, comm)?;
         let same = alone.window_over(&window)?;
+        // Otherwise the peer's put could land before the window is filled.
+        meet(&comms);
         pass_on(comm, &window, 1)?;
         // A read waits only for its own communicator's launches.
         comm.synchronize()?;
